@@ -31,7 +31,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from itertools import takewhile
 from pathlib import Path
 from queue import SimpleQueue
@@ -167,6 +167,10 @@ def printable(text: str) -> str:
     return re.sub(controls, lambda found: ascii(found[0])[1:-1], text)
 
 
+def clip(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
 def tell(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
@@ -180,22 +184,16 @@ LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 MARKUP = " \t*_`\"'“”‘’<>[]{}"
 COLON = re.compile("[:：]")
 
-RESPELLINGS = [
-    (re.compile("[！-～]"), lambda found: chr(ord(found[0]) - 0xFEE0)),  # full-width forms
-    (
-        re.compile("[¼-¾⅐-⅞]"),
-        lambda found: " " + "/".join(unicodedata.normalize("NFKC", found[0]).split("⁄")),
-    ),
-    (re.compile("−"), "-"),
-    (re.compile(r"\{,\}"), ","),
-    (re.compile(r"\\[,!()\[\]]|\\(?=[$%])|\\(?:text|textbf|mathrm|mathbf)(?=\{)"), ""),
-    (
-        re.compile(r"(\d)?\\[dt]?frac\{(-?[\d.,]{1,40})\}\{([\d.,]{1,40})\}"),
-        lambda found: f"{found[1] + ' ' if found[1] else ''}{found[2]}/{found[3]}",
-    ),
-    (re.compile(r"\^(?<=[a-z}]\^)\{?[23]\}?"), ""),  # the 2 of "m^2" is no answer
-    (re.compile("<(?:number|letter)>:?"), ""),  # a placeholder copied from the prompt
-]
+# Other spellings of the same characters: full-width forms, the minus sign, and "½".
+SPELLINGS = {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)} | {ord("−"): "-"}
+SPELLINGS |= {ord(c): " " + unicodedata.normalize("NFKC", c).replace("⁄", "/") for c in "¼½¾⅓⅔⅛"}
+# LaTeX spacing and wrappers, the 2 of "m^2", and a placeholder copied from a prompt.
+NOISE = re.compile(
+    r"""\\[,!()\[\]] | \\(?=[$%]) | \\(?:text|textbf|mathrm|mathbf)(?=\{)
+      | \^(?<=[a-z}]\^)\{?[23]\}? | <(?:number|letter)>:?""",
+    re.VERBOSE,
+)
+FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.,]{1,40})\}\{([\d.,]{1,40})\}")
 NUMBER = re.compile(
     r"""(?P<minus>(?<![\w)%])(?<!\d\ )[-–])? [$€£¥₹]?
         (?P<digits> (?: (?:\d{1,3}(?:,\d{3})+ | \d\d?(?:,\d\d){1,9},\d{3})(?!\d) | \d+ )(?:\.\d+)?
@@ -221,7 +219,7 @@ OPTION = re.compile(r"(?:^|\s|\\n)\(?([A-Za-z])[).:] ?((?:(?!\\n).){0,300})", re
 
 def number_value(found: re.Match[str]) -> str | None:
     """A plain decimal: exact for an integer, to six places otherwise."""
-    if len(found["digits"]) > 1000 or float(found["divisor"] or 1) == 0:
+    if len(found["digits"]) > 150 or float(found["divisor"] or 1) == 0:
         return None
     value = Fraction(found["digits"].replace(",", "") + (found["exponent"] or ""))
     divisor = Fraction(found["divisor"] or 1)
@@ -274,6 +272,7 @@ def stated_text(statement: str, question: str) -> str | None:
 def plain_text(text: str) -> str | None:
     words = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     words = words.lstrip(MARKUP + ":").rstrip(MARKUP + ".,!。").removeprefix("the ")
+    words = words.removesuffix("です").removesuffix("입니다")
     return bare_number(words) or words or None
 
 
@@ -287,9 +286,10 @@ def closing_text(text: str, question: str) -> str | None:
 def stated_choice(statement: str, question: str) -> str | None:
     """A letter, or the exact words of one of the question's options."""
     label = r"\(([A-Za-z])\)|([A-Za-z])(?:[).:,*}\]>\"]|\s*$| [-(])|([B-H])\b"
-    if found := re.match(rf"(?:[Oo]ption |[Cc]hoice )?(?:{label})", statement.lstrip(MARKUP + "$")):
-        return "".join(found.groups("")).upper()
+    found = re.match(rf"(?:[Oo]ption |[Cc]hoice )?(?:{label})", statement.lstrip(MARKUP + "$"))
     options = {plain_text(text): letter.upper() for letter, text in OPTION.findall(question)}
+    if found and (letter := "".join(found.groups("")).upper()) in [*LETTERS[:10], *options.values()]:
+        return letter
     return options.get(stated_text(statement, question) or "")
 
 
@@ -337,21 +337,18 @@ def before_new_question(text: str, label: str = "Q:") -> str:
     pattern = re.compile(rf"<think>.*?(?:</think>|\Z)|\n[ *]{{0,4}}(?:{labels})", re.DOTALL)
     start = len(text) - len(text.lstrip()) if "<think>" in text else max(0, text.find("</think>"))
     for found in pattern.finditer(text, start):
-        if found[0].startswith("\n"):
-            previous = (
-                text[max(0, found.start() - 200) : found.start()].rstrip().rpartition("\n")[2]
-            )
-            if previous and (
-                found["sure"] or re.search(r"nswer( is|:) |#### ?\S+$|\\boxed", previous)
-            ):
-                return text[: found.start()]
+        previous = text[max(0, found.start() - 200) : found.start()].rstrip().rpartition("\n")[2]
+        follows_prose = found["sure"] and previous and not previous.endswith(":")
+        if found[0][0] == "\n" and (
+            follows_prose or re.search(r"nswer( is|:) |#### ?\S+$|\\boxed", previous)
+        ):
+            return text[: found.start()]
     return text
 
 
 def respell(text: str) -> str:
-    for pattern, replacement in RESPELLINGS:
-        text = pattern.sub(replacement, text)
-    return text
+    text = NOISE.sub("", text.translate(SPELLINGS).replace("{,}", ","))
+    return FRACTION.sub(r"\1/\2", re.sub(r"\\(?<=\d\\)", r" \\", text))  # 2\frac{1}{2} is "2 1/2"
 
 
 def extract_answer(
@@ -362,9 +359,13 @@ def extract_answer(
     reply = before_new_question(text)
     cut_off = finish == "length" and reply == text
     reply = respell(reply.rpartition("</think>")[2].partition("<think>")[0])
-    if cut_off:  # its last word may be incomplete: "#### 12" might have gone on to 120
-        reply = reply.rstrip(LETTERS + LETTERS.lower() + "0123456789,/")
+    if cut_off:  # its last word or sum may be incomplete: "#### 12" might have gone on to 120
+        reply = reply[:-100] + re.sub(
+            r"(?:[\d$ ,./+*×=-]*(?:[\d,]| ?[+×=/-] ?| \* ?)|[A-Za-z]+)\Z", "", reply[-100:]
+        )
     statements = deque(STATEMENT.finditer(reply), maxlen=100)
+    if re.match(r"[\s*]*Answer:[^\n=]{0,80}=", reply):  # this label opens the working
+        statements.popleft()
     for found in reversed(statements):
         if answer := reader.stated(found["boxed"] or found["rest"], question):
             return answer
@@ -409,9 +410,7 @@ class Record(NamedTuple):
                 for key, inner in self.content.items()
                 for name in ([f"{key}.{k}" for k in inner] if isinstance(inner, dict) else [key])
             ]
-            raise self.error(
-                f"the field {path!r} is missing or empty. The fields are: {', '.join(names)}"
-            )
+            raise self.error(f"the field {path!r} is missing or empty. The fields are: {', '.join(names)}")
         return value
 
     def error(self, message: str) -> UserError:
@@ -443,11 +442,7 @@ def json_values(text: str, start: int = 0) -> Iterator[tuple[int, Any]]:
 
 def read_records(path: Path, data: bytes, question_field: str = "question") -> list[Record]:
     """The objects of JSON Lines, of a JSON array, or of the one array that an object holds."""
-    for magic, name in (
-        (b"PAR1", "Parquet"),
-        (b"PK", "a zip or Excel file"),
-        (b"\x1f\x8b", "gzip"),
-    ):
+    for magic, name in ((b"PAR1", "Parquet"), (b"PK", "a zip or Excel file"), (b"\x1f\x8b", "gzip")):
         if data.startswith(magic):
             raise UserError(f"{path} is {name}: convert it to JSON Lines or JSON")
     text = decode(path, data)
@@ -464,9 +459,7 @@ def read_records(path: Path, data: bytes, question_field: str = "question") -> l
     offset, only = values[0]
     if len(values) == 1 and isinstance(only, dict):
         members = json_values(text, offset + 1)
-        arrays = [
-            (at, v) for at, v in members if isinstance(v, list) and v and isinstance(v[0], dict)
-        ]
+        arrays = [(at, v) for at, v in members if isinstance(v, list) and v and isinstance(v[0], dict)]
         if len(arrays) == 1 and Record("", only).get(question_field.split(",")[0]) is None:
             offset, only = arrays[0]
     if len(values) == 1 and isinstance(only, list):
@@ -490,11 +483,7 @@ def read_options(record: Record, paths: str) -> list[tuple[str, str]]:
     listed = options[0] if len(options) == 1 else options
     if isinstance(listed, dict):  # parallel lists of labels and texts, or text by label
         labels, texts = (Record(record.where, listed).get(key) for key in ("label", "text"))
-        pairs = (
-            zip(labels, texts, strict=False)
-            if isinstance(labels, list) and texts
-            else listed.items()
-        )
+        pairs = zip(labels, texts, strict=False) if isinstance(labels, list) and texts else listed.items()
         listed = [{"label": label, "text": text} for label, text in pairs]
     if not isinstance(listed, list) or not 2 <= len(listed) <= len(LETTERS):
         raise record.error(f"{paths!r} must be a list of 2 to {len(LETTERS)} options")
@@ -505,9 +494,7 @@ def read_options(record: Record, paths: str) -> list[tuple[str, str]]:
             label = inner.get("label")
             result.append((letter if label is None else str(label), str(inner.require("text"))))
         else:
-            result.append(
-                (letter, re.sub(rf"(?i)^\s*(?:\(?{letter}\)|{letter}[.:] )\s*", "", str(item)))
-            )
+            result.append((letter, re.sub(rf"(?i)^\s*(?:\(?{letter}\)|{letter}[.:] )\s*", "", str(item))))
     return result
 
 
@@ -522,9 +509,7 @@ def read_gold(value: Any, answer_type: str, options: Sequence[tuple[str, str]] =
     if answer_type == "number":
         return stated_number(text, "") if marker else bare_number(text)
     if answer_type == "yesno":
-        return {"yes": "yes", "true": "yes", "no": "no", "false": "no"}.get(
-            text.lower().rstrip(".")
-        )
+        return {"yes": "yes", "true": "yes", "no": "no", "false": "no"}.get(text.lower().rstrip("."))
     if answer_type == "text":
         return plain_text(text)
     names = [label.casefold() for label, _ in options] or list(LETTERS[:10].lower())
@@ -538,9 +523,7 @@ def read_gold(value: Any, answer_type: str, options: Sequence[tuple[str, str]] =
 def guess_type(questions: Sequence[str], golds: Sequence[Any]) -> str:
     """The type that most gold answers have, so that a stray one is an error, not a new type."""
     for answer_type in ("yesno", "number", "choice"):
-        if 2 * sum(read_gold(gold, answer_type) is not None for gold in golds) >= max(
-            1, len(golds)
-        ):
+        if 2 * sum(read_gold(gold, answer_type) is not None for gold in golds) >= max(1, len(golds)):
             return answer_type
     if not golds and all(map(lists_options, questions)):
         return "choice"
@@ -574,7 +557,7 @@ def read_problems(records: Sequence[Record], layout: Layout) -> tuple[list[Probl
     for index, gold in enumerate(golds):
         if (canonical := read_gold(gold, answer_type, options[index])) is None:
             raise records[index].error(
-                f"cannot read the gold answer {textwrap.shorten(repr(gold), 80)} as "
+                f"cannot read the gold answer {clip(repr(gold), 80)} as "
                 f"{'the label or text of an option' if answer_type == 'choice' else answer_type}. "
                 "Correct it, or set --answer-field or --answer-type"
             )
@@ -615,9 +598,7 @@ class Request(NamedTuple):
 
     def random(self, seed: int) -> np.random.Generator:
         """A stream of its own, so that a resumed or larger run never replays a draw."""
-        return np.random.default_rng(
-            [seed, self.problem, 0 if self.sample is None else self.sample + 1]
-        )
+        return np.random.default_rng([seed, self.problem, 0 if self.sample is None else self.sample + 1])
 
 
 class Completion(NamedTuple):
@@ -666,16 +647,14 @@ def draw_tokens(
     logits = logits - logits.max(axis=-1, keepdims=True)
     masses = xp.exp(logits)
     totals = masses.sum(axis=-1)
-    weights = xp.exp(logits / settings.temperature) if settings.temperature else masses
+    weights = xp.exp(logits / max(settings.temperature, 1e-30))
     tokens, logprobs = np.zeros(len(streams), int), np.zeros(len(streams))
     rows = np.arange(len(streams))  # those that still need a token
     while True:
-        live = [streams[row] for row in rows]
+        live = [streams[row] for row in rows.tolist()]
         uniforms = np.array([s.random(2, np.float32) if s else (0, 0) for s in live], np.float32)
         greedy = xp.array([s is None or not settings.temperature for s in live])
-        drawn = xp.where(
-            greedy, logits.argmax(axis=-1), draw_index(xp, weights, xp.array(uniforms))
-        )
+        drawn = xp.where(greedy, logits.argmax(axis=-1), draw_index(xp, weights, xp.array(uniforms)))
         level = xp.take_along_axis(logits, drawn[:, None], axis=-1)  # [rows, 1]
         ahead = logits > level
         accepted = level[:, 0] > -math.inf
@@ -698,13 +677,27 @@ def draw_tokens(
         weights = weights[again] * ahead[again]
 
 
+def draw_batch(
+    logits: mx.array, streams: Sequence[np.random.Generator | None], settings: Settings, on_cpu: bool
+) -> list[tuple[int, float]]:
+    """On a CPU, NumPy's exp is several times as fast as MLX's, and a few rows stay in its cache."""
+    import mlx.core as mx
+
+    xp, scores, step = (np, np.asarray(logits), 8) if on_cpu else (mx, logits, len(streams))
+    parts = [slice(start, start + step) for start in range(0, len(streams), step)]
+    with np.errstate(all="ignore"):  # NaN gets a message of its own
+        drawn = [draw_tokens(xp, scores[part], streams[part], settings) for part in parts]
+    return [pair for tokens, logprobs in drawn for pair in zip(tokens, logprobs, strict=True)]
+
+
 # ---- Attention without padding -------------------------------------------------------
 
 
 class Cohort:
     """One layer's keys and values for the rows of one problem that started together.
 
-    They always have the same length, so they need no padding and no mask.
+    They always have the same length, so they need no padding and no mask. A GPU's fused
+    attention needs the prompt in every row; a CPU has no fused kernel, so its rows share one.
     """
 
     def __init__(self, prefilled: Any, rows: int, share_prompt: bool) -> None:
@@ -732,9 +725,7 @@ class Cohort:
             return (left.flatten(1, 2) @ right).reshape(*left.shape[:3], -1)
 
         # As [kv heads, rows, group, head size], all rows meet the prompt in one product.
-        grouped = (
-            queries.reshape(self.rows, keys.shape[1], -1, keys.shape[3]).swapaxes(0, 1) * scale
-        )
+        grouped = queries.reshape(self.rows, keys.shape[1], -1, keys.shape[3]).swapaxes(0, 1) * scale
         on_prompt = times_prompt(grouped, self.prompt[0].swapaxes(1, 2))
         scores = mx.concatenate([on_prompt, grouped @ keys.transpose(1, 0, 3, 2)], axis=-1)
         # On a CPU, MLX's power is over twice as fast as its exp and its softmax.
@@ -794,13 +785,7 @@ class CohortCache:
 
 
 def attention(
-    queries: mx.array,
-    keys: Any,
-    values: Any,
-    cache: Any,
-    scale: float,
-    mask: Any,
-    sinks: Any = None,
+    queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None
 ) -> mx.array:
     """Replaces mlx-lm's attention helper, since a cache has no other way to see the queries."""
     import mlx.core as mx
@@ -815,7 +800,9 @@ def attention(
 
 def swiglu(gate: mx.array, x: mx.array) -> mx.array:
     """Replaces mlx-lm's on a CPU, where its exp takes a sixth of each step."""
-    return gate * x / (1 + math.exp(-1) ** gate)
+    import mlx.core as mx
+
+    return gate * x / (1 + mx.power(1 / math.e, gate))
 
 
 # ---- The MLX decoder -----------------------------------------------------------------
@@ -842,9 +829,7 @@ def memory_budget() -> int:
     device = mx.device_info()
     available = device.get("max_recommended_working_set_size") or device.get("free_memory")
     if not available:
-        available = (
-            int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
-        )
+        available = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
         with suppress(OSError, ValueError):  # a container's limit, where there is one
             available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return int(available) * 4 // 5
@@ -868,17 +853,13 @@ def load_model(name: str) -> tuple[Any, Any, float]:
         model = dequantize_model(model)
         model.set_dtype(mx.float32)
     config = config | config.get("text_config", {})
-    return (
-        model,
-        tokenizer,
-        config.get("max_position_embeddings") or config.get("n_positions") or math.inf,
-    )
+    return model, tokenizer, config.get("max_position_embeddings") or config.get("n_positions") or math.inf
 
 
 def weights(model: Any) -> list[mx.array]:
     from mlx.utils import tree_flatten
 
-    return [weight for _, weight in tree_flatten(model.parameters())]
+    return list(dict(tree_flatten(model.parameters())).values())
 
 
 def read_weights(model: Any) -> None:
@@ -914,6 +895,8 @@ class Row:
 class Decoder:
     """Continuous batching on mlx-lm's models, with each prompt prefilled once."""
 
+    libraries = ("mlx", "mlx-lm", "transformers")
+
     def __init__(self, settings: Settings, runtime: Runtime, prompts: Sequence[str]) -> None:
         self.settings = settings
         self.model, self.tokenizer, context = load_model(settings.model)
@@ -929,10 +912,8 @@ class Decoder:
                     f"and with --max-tokens {settings.max_tokens} must fit the model's context of "
                     f"{context}: change the prompt or lower --max-tokens"
                 )
-        # Metal's fused attention needs the prompt in every row; a CPU has no fused kernel.
-        self.on_cpu = self.share_prompts = mx.default_device() == mx.cpu
+        self.on_cpu = mx.default_device() == mx.cpu
         self.device = str(mx.device_info().get("device_name", mx.default_device()))
-        self.budget = memory_budget()
         self.batch_size = self.fit_batch(runtime.batch_size)
         maybe_set_recommended_wired_limit()
         mx.set_cache_limit(SPARE_BUFFERS)
@@ -940,8 +921,16 @@ class Decoder:
         self.rebind(base.scaled_dot_product_attention, attention)
         if self.on_cpu:
             self.rebind(activations.swiglu, swiglu)
-        self.use_cohorts = self.accepts(use_cohorts=True)
-        self.run_ahead = self.use_cohorts or self.accepts(use_cohorts=False)
+        modes = [(True, True), (False, True), (False, False)]
+        if not (mode := next((mode for mode in modes if self.accepts(*mode)), None)):
+            raise self.unbatchable()
+        self.use_cohorts, self.run_ahead = mode
+        self.rows: list[Row] = []
+        self.caches: list[Any] = []  # one for each layer, with an entry for each row
+        self.prefilled: dict[int, list[Any]] = {}  # by problem, while it has rows
+
+    def unbatchable(self) -> UserError:
+        return UserError(f"mlx-lm cannot batch {self.settings.model}: serve it, and use --base-url")
 
     def trace(self, length: int) -> tuple[list[Any], mx.array]:
         """The caches and logits of a dummy prompt. Only their shapes are computed."""
@@ -957,16 +946,17 @@ class Decoder:
         try:
             base, grown = (sum(c.merge([c]).nbytes for c in caches) for caches in (short, longer))
         except AttributeError as error:
-            raise UserError(f"mlx-lm cannot batch {self.settings.model}; try --base-url") from error
+            raise self.unbatchable() from error
         length = max(map(len, self.prompts)) + self.settings.max_tokens
         # A quarter more covers copies in flight; a draw holds about eight float32 vocabularies.
         row_bytes = (base + (grown - base) * length) * 5 // 4 + 32 * logits.shape[-1]
         fixed = sum(weight.nbytes for weight in weights(self.model)) + WORKSPACE
-        fitting = (self.budget - fixed) // row_bytes
+        budget = memory_budget()
+        fitting = (budget - fixed) // row_bytes
         if fitting < 1:
             raise UserError(
                 f"too little memory: this needs {(fixed + row_bytes) / 1e9:.1f} GB and can use "
-                f"{self.budget / 1e9:.1f} GB. Choose a smaller model or lower --max-tokens"
+                f"{budget / 1e9:.1f} GB. Choose a smaller model or lower --max-tokens"
             )
         if wanted and wanted > fitting:
             tell(f"warning: only {fitting} rows are sure to fit in memory, not {wanted}")
@@ -979,13 +969,14 @@ class Decoder:
             source = vars(sys.modules[type(layer).__module__])
             source.update({name: replacement for name in source if source[name] is original})
 
-    def accepts(self, use_cohorts: bool) -> bool:
-        """Whether a step can be described before its input is known, on this kind of cache."""
+    def accepts(self, use_cohorts: bool, run_ahead: bool) -> bool:
+        """Whether the model can take a step on this kind of cache, before its input is known."""
         import mlx.core as mx
 
-        caches = self.replicate(self.trace(2)[0], 2, use_cohorts)
+        rows = 11  # no model has 11 heads, so a wrong shape cannot broadcast by luck
+        step = partial(self.model, cache=self.replicate(self.trace(2)[0], rows, use_cohorts))
         try:  # compiling forbids a model to look at values
-            mx.compile(lambda tokens: self.model(tokens, cache=caches))(mx.zeros((2, 1), mx.int32))
+            (mx.compile(step) if run_ahead else step)(mx.zeros((rows, 1), mx.int32))
         except (TypeError, AttributeError, ValueError):
             return False
         return True
@@ -1004,7 +995,7 @@ class Decoder:
         from mlx_lm.models.cache import KVCache
 
         return [
-            CohortCache(Cohort(layer, rows, self.share_prompts))
+            CohortCache(Cohort(layer, rows, share_prompt=self.on_cpu))
             if use_cohorts and type(layer) is KVCache
             else layer.merge([layer] * rows)
             for layer in prefilled
@@ -1047,32 +1038,21 @@ class Decoder:
         ended = token in self.tokenizer.eos_token_ids
         full = len(row.tokens) == self.settings.max_tokens
         # Every label of a new question ends in a colon, which spares decoding at most steps.
-        if not (
-            ended or full or (self.settings.raw and COLON.search(self.tokenizer.decode([token])))
-        ):
+        if not (ended or full or (self.settings.raw and COLON.search(self.tokenizer.decode([token])))):
             return None
         text = opened_thinking(self.tokenizer.decode(self.prompts[row.request.problem][-8:]))
         text += self.tokenizer.decode(row.tokens[:-1] if ended else row.tokens)
-        kept = (
-            before_new_question(text, question_label(self.settings)) if self.settings.raw else text
-        )
+        kept = before_new_question(text, question_label(self.settings)) if self.settings.raw else text
         stopped = ended or kept != text
         row.done = stopped or full
         finish = "stop" if stopped else "length"
-        return (
-            Completion(kept, len(row.tokens), round(row.logprob, 4), finish) if row.done else None
-        )
+        return Completion(kept, len(row.tokens), round(row.logprob, 4), finish) if row.done else None
 
-    def draw(self, rows: list[Row], logits: mx.array) -> Iterator[tuple[Row, int, float]]:
-        import mlx.core as mx
-
-        # On a CPU, NumPy's exp is several times as fast, and a few rows stay in the L2 cache.
-        xp, scores, step = (np, np.asarray(logits), 8) if self.on_cpu else (mx, logits, len(rows))
-        for start in range(0, len(rows), step):
-            part = slice(start, start + step)
-            with np.errstate(all="ignore"):  # NaN gets a message of its own
-                drawn = draw_tokens(xp, scores[part], [r.stream for r in rows[part]], self.settings)
-            yield from (draw for draw in zip(rows[part], *drawn, strict=True) if not draw[0].done)
+    def collect(self, rows: list[Row], logits: mx.array) -> list[tuple[Request, Completion | None]]:
+        """Wait for a step, and give a token to each of its rows that had not already ended."""
+        drawn = draw_batch(logits, [row.stream for row in rows], self.settings, self.on_cpu)
+        pairs = zip(rows, drawn, strict=True)
+        return [(row.request, self.advance(row, *draw)) for row, draw in pairs if not row.done]
 
     def forward(self, tokens: mx.array) -> mx.array:
         import mlx.core as mx
@@ -1086,12 +1066,8 @@ class Decoder:
 
         # What all prompts open with, such as worked examples, is prefilled once for the run.
         opening = os.path.commonprefix([prompt[:-1] for prompt in self.prompts])
-        self.opening, self.opened = (
-            len(opening),
-            self.prefill(opening, make_prompt_cache(self.model)),
-        )
-        self.prefilled: dict[int, list[Any]] = {}
-        self.rows: list[Row] = []
+        self.opening, self.opened = len(opening), self.prefill(opening, make_prompt_cache(self.model))
+        self.rows = []
         running: tuple[list[Row], mx.array] | None = None
         while queue or running:
             self.retire()
@@ -1100,8 +1076,7 @@ class Decoder:
             # yet, so it reads a blank array that is filled in just before it starts.
             blank = mx.array(np.zeros((len(self.rows), 1), np.int32))
             logits = self.forward(blank) if self.rows and self.run_ahead else None
-            draws = self.draw(*running) if running else ()
-            outcomes = [(row.request, self.advance(row, *drawn)) for row, *drawn in draws]
+            outcomes = self.collect(*running) if running else []
             running = None
             if self.rows:
                 np.asarray(blank)[:, 0] = [row.last_token for row in self.rows]
@@ -1118,17 +1093,7 @@ class Decoder:
 # ---- OpenAI-compatible servers -------------------------------------------------------
 
 RETRIES = 5  # for a request that fails; the client backs off between them
-OWN_FIELDS = {
-    "model",
-    "messages",
-    "prompt",
-    "temperature",
-    "top_p",
-    "max_tokens",
-    "n",
-    "seed",
-    "stream",
-}
+OWN_FIELDS = {"model", "messages", "prompt", "temperature", "top_p", "max_tokens", "n", "seed", "stream"}
 
 
 def public_url(url: str) -> str:
@@ -1153,18 +1118,16 @@ def read_reply(reply: Any) -> Completion:
         text = f"<think>{thinking}</think>{text}" if text else f"<think>{thinking}"
     tokens = (reply.get("usage") or {}).get("completion_tokens")
     given = choice.get("logprobs") or {}
-    logprobs = given.get("token_logprobs") or [
-        item["logprob"] for item in given.get("content") or ()
-    ]
+    logprobs = given.get("token_logprobs") or [item["logprob"] for item in given.get("content") or ()]
     whole = logprobs and tokens and abs(len(logprobs) - tokens) <= 1  # with or without end-of-text
     logprob = sum(logprobs) if whole and math.isfinite(sum(logprobs)) else None
-    return Completion(
-        text, None if tokens is None else int(tokens), logprob, choice["finish_reason"]
-    )
+    return Completion(text, None if tokens is None else int(tokens), logprob, choice["finish_reason"])
 
 
 class Server:
     """One request for each completion, since servers ignore or cap `n`."""
+
+    libraries = ("openai",)
 
     def __init__(self, settings: Settings, runtime: Runtime, prompts: Sequence[str]) -> None:
         try:
@@ -1178,21 +1141,12 @@ class Server:
             raise UserError(f"--extra cannot set {', '.join(clash)}: the experiment controls that")
         key = os.environ.get(runtime.api_key_env, "").strip() if runtime.api_key_env else ""
         if runtime.api_key_env and not re.fullmatch("[!-~]+", key):
-            raise UserError(
-                "--api-key-env must be the name of an environment variable that holds a key"
-            )
+            raise UserError("--api-key-env must be the name of an environment variable that holds a key")
         parts = urlsplit(url)
         query = dict(parse_qsl(parts.query))
-        login = (
-            unquote(f"{parts.username}:{parts.password or ''}").encode() if parts.username else b""
-        )
+        login = unquote(f"{parts.username}:{parts.password or ''}").encode() if parts.username else b""
         basic = base64.b64encode(login).decode()
-        self.secrets = {
-            key,
-            basic,
-            unquote(parts.password or parts.username or ""),
-            *query.values(),
-        } - {""}
+        self.secrets = {key, basic, unquote(parts.password or parts.username or ""), *query.values()} - {""}
         self.client = openai.OpenAI(
             base_url=self.device,
             api_key="unused",
@@ -1209,9 +1163,7 @@ class Server:
 
     def post(self, path: str, body: Json) -> Completion:
         for _ in range(3):  # the client retries failed requests, but not unusable replies
-            reply = self.client.post(
-                path, body=body, cast_to=object, options={"headers": self.headers}
-            )
+            reply = self.client.post(path, body=body, cast_to=object, options={"headers": self.headers})
             with suppress(LookupError, TypeError, AttributeError):
                 return read_reply(reply)
         raise ValueError(f"its reply is not a finished completion: {reply}")
@@ -1226,26 +1178,18 @@ class Server:
             body["seed"] = int(request.random(settings.seed).integers(2**31))
         body = (settings.extra or {}) | body
         if not settings.raw:
-            return self.post(
-                "/chat/completions", body | {"messages": [{"role": "user", "content": prompt}]}
-            )
-        label = question_label(settings)
-        reply = self.post(
-            "/completions", {"stop": sorted({"\n" + label, "\nQ:"})} | body | {"prompt": prompt}
-        )
-        text, tokens_left = (
-            opened_thinking(prompt) + reply.text,
-            settings.max_tokens - (reply.tokens or 0),
-        )
-        if (
-            reply.finish == "stop"
-            and text.count("<think>") > text.count("</think>")
-            and tokens_left > 0
-        ):
+            return self.post("/chat/completions", body | {"messages": [{"role": "user", "content": prompt}]})
+        return self.continue_text(prompt, body | {"prompt": prompt})
+
+    def continue_text(self, prompt: str, body: Json) -> Completion:
+        label = question_label(self.settings)
+        reply = self.post("/completions", {"stop": sorted({"\n" + label, "\nQ:"})} | body)
+        text = opened_thinking(prompt) + reply.text
+        tokens_left = self.settings.max_tokens - (reply.tokens or 0)
+        if reply.finish == "stop" and text.count("<think>") > text.count("</think>") and tokens_left > 0:
             # The server stopped inside <think>: go on from there, and find the end here.
-            rest = self.post(
-                "/completions", body | {"prompt": prompt + reply.text, "max_tokens": tokens_left}
-            )
+            body = body | {"prompt": prompt + reply.text, "max_tokens": tokens_left}
+            rest = self.post("/completions", body)
             tokens = reply.tokens and reply.tokens + (rest.tokens or 0)
             text, reply = text + rest.text, Completion("", tokens, None, rest.finish)
         kept = before_new_question(text, label)
@@ -1274,11 +1218,11 @@ class Server:
                 tick(reply.tokens or 0)
                 yield request, reply
         if failure:
-            cause = f"{failure} {failure.__cause__ or ''}"
+            cause = f"{failure} {getattr(failure, 'body', None) or failure.__cause__ or ''}"
             for secret in sorted(self.secrets, key=len, reverse=True):
                 cause = cause.replace(secret, "***")
             raise UserError(
-                f"a request to {self.device} failed: {cause.strip()[:500]}\n"
+                f"a request to {self.device} failed: {clip(cause.strip(), 500)}\n"
                 "Check the server and --model, then run the same command to go on."
             )
 
@@ -1293,7 +1237,7 @@ FIRST_BYTES = json.dumps({"format": FORMAT})[:-1].encode()
 
 @dataclass
 class Run:
-    """What a cache or a plain pool holds. A plain pool has no settings, plans or time."""
+    """What a cache or a plain pool holds. A plain pool has no settings and no time."""
 
     name: str
     answer_type: str
@@ -1317,8 +1261,7 @@ def read_completion(record: Record) -> Completion:
     text, tokens, logprob, finish = (record.get(name) for name in Completion._fields)
     checks = {
         "'text' must be a string": isinstance(text, str),
-        "'tokens' must be a count": tokens is None
-        or (type(tokens) in (int, float) and 0 <= tokens < 1e9),
+        "'tokens' must be a count": tokens is None or (type(tokens) in (int, float) and 0 <= tokens < 1e9),
         "'logprob' must be a number up to 0": logprob is None
         or (type(logprob) in (int, float) and -1e300 < logprob < 1e-3),
         "'finish' must be stop or length": finish in (None, "stop", "length"),
@@ -1338,20 +1281,15 @@ def read_pool(name: str, records: Sequence[Record], layout: Layout) -> Run:
         if not isinstance(samples, list) or len(samples) > MAX_POOL:
             raise record.error(f"'completions' must be a list of at most {MAX_POOL:,}")
         items: list[tuple[int | None, Any]] = list(enumerate(samples))
-        if run.has_greedy:  # an empty reply is allowed, an absent one is not
-            items.append(
-                (
-                    None,
-                    ""
-                    if isinstance(greedy := record.get("greedy"), str) and not greedy.strip()
-                    else record.require("greedy"),
-                )
-            )
+        if run.has_greedy:
+            if record.get("greedy") is None:
+                raise record.error("'greedy' is missing here, though other lines have it")
+            items.append((None, record.get("greedy")))
         for sample, item in items:
             content = item if isinstance(item, dict) else {"text": item}
-            run.completions[Request(problem, sample)] = read_completion(
-                Record(record.where, content)
-            )
+            run.completions[Request(problem, sample)] = read_completion(Record(record.where, content))
+    # The smallest pool is the one that every problem can fill.
+    run.plans = [Plan(min(filter(None, (len(r.get("completions")) for r in records)), default=1))]
     return run
 
 
@@ -1372,11 +1310,7 @@ def read_cache(name: str, records: Sequence[Record]) -> Run:
                 "problem": int(problem),
                 "sample": int() | None as sample,
                 "seconds": float(spent) | int(spent),
-            } if (
-                0 <= problem < len(run.problems)
-                and 0 <= (sample or 0) < MAX_POOL
-                and 0 <= spent < 1e9
-            ):
+            } if 0 <= problem < len(run.problems) and 0 <= (sample or 0) < MAX_POOL and 0 <= spent < 1e9:
                 if Request(problem, sample) in run.completions:
                     raise record.error("this completion is there twice; delete the line")
                 run.completions[Request(problem, sample)] = read_completion(record)
@@ -1386,11 +1320,7 @@ def read_cache(name: str, records: Sequence[Record]) -> Run:
             ):
                 run.problems.append(Problem(question, gold))
             case {
-                "plan": {
-                    "samples": int(samples),
-                    "limit": int(limit),
-                    "early_stop": float() | None as stop,
-                }
+                "plan": {"samples": int(samples), "limit": int(limit), "early_stop": float() | None as stop}
             }:
                 run.plans.append(Plan(samples, limit, stop))
             case _:
@@ -1422,12 +1352,8 @@ def load(path: str | Path, layout: Layout = Layout()) -> Run:
     if records[0].get("format") != FORMAT:
         return read_pool(str(path), records, layout)
     run = read_cache(str(path), records)
-    if replace(layout, answer_type=layout.answer_type or run.answer_type) != Layout(
-        answer_type=run.answer_type
-    ):
-        raise UserError(
-            f"{path} is a cache, whose fields and answer type ({run.answer_type}) are fixed"
-        )
+    if layout not in (Layout(), Layout(answer_type=run.answer_type)):
+        raise UserError(f"{path} is a cache, whose fields and answer type ({run.answer_type}) are fixed")
     return run
 
 
@@ -1440,80 +1366,57 @@ def contrast(first: Any, second: Any) -> tuple[str, str]:
     """Two values for a message; long ones from just before they part."""
     a, b = (json.dumps(value, ensure_ascii=False) for value in (first, second))
     start = max(0, len(os.path.commonprefix([a, b])) - 20) if max(len(a), len(b)) > 70 else 0
-    shown = [
-        ("..." if start else "") + x[start : start + 70] + ("..." if x[start + 70 :] else "")
-        for x in (a, b)
-    ]
-    return shown[0], shown[1]
+    return clip("..." * bool(start) + a[start:], 70), clip("..." * bool(start) + b[start:], 70)
+
+
+def check_same_experiment(run: Run, settings: Json, problems: Sequence[Problem]) -> None:
+    changes = {flag(key): pair for key, pair in differences(run.settings or {}, settings).items()}
+    for index, (old, new) in enumerate(zip(run.problems, problems, strict=False)):
+        for key, pair in differences(old._asdict(), new._asdict()).items():
+            changes[f"problem {index}'s {key}"] = pair
+    if changes:
+        lines = (
+            "  {}: {} in the cache, {} now\n".format(key, *contrast(*changes[key]))
+            for key in list(changes)[:8]
+        )
+        raise UserError(
+            f"{run.name} holds another experiment:\n{''.join(lines)}Undo that, or choose another --out."
+        )
 
 
 class CacheWriter:
     """Resumes a locked cache. The file is untouched until there is something to add."""
 
-    def __init__(
-        self, file: BinaryIO, path: Path, settings: Json, problems: Sequence[Problem]
-    ) -> None:
+    def __init__(self, file: BinaryIO, path: Path, settings: Json, problems: Sequence[Problem]) -> None:
         self.file = file
         file.seek(0)
         if not starts_as_cache(data := file.read()):
-            raise UserError(
-                f"{path} is not a cache as this program writes it, so it is left alone: choose another --out"
-            )
+            raise UserError(f"{path} is not a cache as this program writes it: choose another --out")
         self.intact = without_torn_line(data)
         fresh = Run(str(path), settings["answer_type"], settings=settings)
         self.run = read_cache(str(path), read_records(path, self.intact)) if self.intact else fresh
-        changes = {
-            flag(key): pair for key, pair in differences(self.run.settings or {}, settings).items()
-        }
-        for index, (old, new) in enumerate(zip(self.run.problems, problems, strict=False)):
-            changes |= {
-                f"problem {index}'s {key}": pair
-                for key, pair in differences(old._asdict(), new._asdict()).items()
-            }
-        if changes:
-            lines = [
-                "  {}: {} in the cache, {} now".format(key, *contrast(*pair))
-                for key, pair in changes.items()
-            ]
-            raise UserError(
-                "\n".join(
-                    [
-                        f"{path} holds a different experiment:",
-                        *lines[:8],
-                        "Undo the change, or choose another --out.",
-                    ]
-                )
-            )
+        check_same_experiment(self.run, settings, problems)
         self.stored_problems = len(self.run.problems)
 
-    def append(self, *lines: Json) -> None:
-        self.file.write("".join(json.dumps(line) + "\n" for line in lines).encode())
+    def append(self, line: Json) -> None:
+        self.file.write(json.dumps(line).encode() + b"\n")
         self.file.flush()
 
     def begin(self, plan: Plan, environment: Json) -> None:
         self.file.truncate(len(self.intact))
         if not self.intact:
-            self.append(
-                {"format": FORMAT, "version": FORMAT_VERSION, "settings": self.run.settings}
-            )
+            self.append({"format": FORMAT, "version": FORMAT_VERSION, "settings": self.run.settings})
         elif not self.intact.endswith(b"\n"):
             self.file.write(b"\n")
-        added = list(enumerate(self.run.problems))[self.stored_problems :]
-        self.append(
-            *(
-                {"id": index, "question": question, "answer": gold}
-                for index, (question, gold) in added
-            )
-        )
+        for index, (question, gold) in list(enumerate(self.run.problems))[self.stored_problems :]:
+            self.append({"id": index, "question": question, "answer": gold})
         self.append({"plan": asdict(plan), **environment})
         self.clock = time.monotonic()
 
     def add(self, request: Request, completion: Completion) -> None:
         """Each line holds the time since the one before, so the sum survives any interruption."""
         previous, self.clock = self.clock, time.monotonic()
-        self.append(
-            request._asdict() | completion._asdict() | {"seconds": round(self.clock - previous, 4)}
-        )
+        self.append(request._asdict() | completion._asdict() | {"seconds": round(self.clock - previous, 4)})
 
 
 @contextmanager
@@ -1529,9 +1432,7 @@ def locked(path: Path) -> Iterator[BinaryIO]:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise UserError(
-                f"another run is writing to {path}: wait, or choose another --out"
-            ) from None
+            raise UserError(f"another run is writing to {path}: wait, or choose another --out") from None
         try:
             yield file
         finally:
@@ -1540,9 +1441,7 @@ def locked(path: Path) -> Iterator[BinaryIO]:
 
 
 def default_path(settings: Json, data: Path, first: Problem) -> Path:
-    digest = hashlib.sha256(
-        json.dumps([settings, first.question], sort_keys=True).encode()
-    ).hexdigest()
+    digest = hashlib.sha256(json.dumps([settings, first.question], sort_keys=True).encode()).hexdigest()
     name = f"{Path(settings['model']).name[:80]}-{data.stem[:40]}-t{settings['temperature']:g}-{digest[:8]}"
     return RESULTS / (re.sub(r"[^\w.-]", "_", name) + ".jsonl")
 
@@ -1555,7 +1454,8 @@ def default_path(settings: Json, data: Path, first: Problem) -> Path:
 ABSTAIN, GOLD = 0, 1
 THRESHOLDS = (0.8, 0.9, 0.95, 0.99)
 CHUNK = 2**19  # array elements in work at once, which keeps memory flat
-Ints, Floats = NDArray[np.int64], NDArray[np.float64]
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
 
 
 def to_ballots(answers: Sequence[str | None], gold: str | None, width: int) -> list[int]:
@@ -1592,10 +1492,7 @@ def weighted_votes(ballots: Ints, logprobs: Floats, tokens: Floats, ties: str) -
     """The credit under each rule of the paper's Table 1, in log space."""
     counts, rows = tally(ballots), np.arange(len(ballots))[:, None]
     credits = {}
-    for name, logs in (
-        ("normalized", logprobs / np.maximum(1, tokens)),
-        ("unnormalized", logprobs),
-    ):
+    for name, logs in (("normalized", logprobs / np.maximum(1, tokens)), ("unnormalized", logprobs)):
         best = np.full(counts.shape, -np.inf)  # each answer's likeliest path
         np.maximum.at(best, (rows, ballots), logs)
         relative = np.maximum(1, tally(ballots, np.exp(logs - best[rows, ballots])))
@@ -1636,9 +1533,7 @@ def top_two(ballots: Ints) -> tuple[Ints, Ints]:
     for seen, column in enumerate(ballots.T):
         counts[starts + column] = count = counts[starts + column] + (column != ABSTAIN)
         first[seen + 1] = np.maximum(first[seen], count)
-        second[seen + 1] = np.where(
-            count > first[seen], second[seen], np.maximum(second[seen], count)
-        )
+        second[seen + 1] = np.where(count > first[seen], second[seen], np.maximum(second[seen], count))
     return first, second
 
 
@@ -1651,11 +1546,7 @@ def samples_to_stop(first: Ints, second: Ints, threshold: float, pool: int) -> I
 
 
 def replay(
-    ballots: Ints,
-    tokens: Floats,
-    ns: Sequence[int],
-    thresholds: Sequence[float],
-    analysis: Analysis,
+    ballots: Ints, tokens: Floats, ns: Sequence[int], thresholds: Sequence[float], analysis: Analysis
 ) -> dict[tuple[str, float], Floats]:
     """Each problem's means over one set of shuffles, whose first n are a draw of n.
 
@@ -1731,26 +1622,37 @@ def missing(run: Run, problem: int, plan: Plan) -> list[Request]:
     return [request for request in wanted(run, problem, plan) if request not in run.completions]
 
 
+def finished(run: Run, plan: Plan) -> list[int]:
+    """Easy problems stop early and finish first, so under early stopping no gap is skipped."""
+    problems = range(len(run.problems))[: plan.limit]
+    keep = takewhile if plan.early_stop else filter
+    return list(keep(lambda problem: not missing(run, problem, plan), problems))
+
+
+def best_plan(run: Run, samples: int | None = None, limit: int | None = None) -> Plan:
+    """Of the plans that were run, the one that covers most; on a tie, full pools or the latest."""
+    plans = [Plan(plan.samples if samples is None else samples, limit, plan.early_stop) for plan in run.plans]
+    return max(
+        dict.fromkeys(reversed(plans)),
+        key=lambda plan: (len(finished(run, plan)) * plan.samples, not plan.early_stop),
+        default=Plan(),
+    )
+
+
 class Pools:
     """The finished problems of a run under a plan, as [problems, pool] arrays."""
 
     def __init__(self, run: Run, plan: Plan, ids: list[int]) -> None:
         self.run, self.plan, self.ids = run, plan, ids
-        self.requests = [wanted(run, problem, plan)[run.has_greedy :] for problem in ids]
-        self.samples = [[run.completions[request] for request in row] for row in self.requests]
-        self.answers = [[run.answer(request) for request in row] for row in self.requests]
+        requests = [wanted(run, problem, plan)[run.has_greedy :] for problem in ids]
+        self.samples = [[run.completions[request] for request in row] for row in requests]
+        self.answers = [[run.answer(request) for request in row] for row in requests]
         self.golds = [run.problems[problem].gold for problem in ids]
-        self.greedy_answers = [
-            run.answer(Request(p, None)) if run.has_greedy else None for p in ids
-        ]
+        self.greedy_answers = [run.answer(Request(p, None)) if run.has_greedy else None for p in ids]
         pairs = zip(self.answers, self.golds, strict=True)
-        self.ballots = np.array(
-            [to_ballots(answers, gold, plan.samples) for answers, gold in pairs]
-        )
+        self.ballots = np.array([to_ballots(answers, gold, plan.samples) for answers, gold in pairs])
         self.tokens, self.logprobs = self.column("tokens"), self.column("logprob")
-        right = np.array(
-            [a == gold for a, gold in zip(self.greedy_answers, self.golds, strict=True)], float
-        )
+        right = np.array([a == gold for a, gold in zip(self.greedy_answers, self.golds, strict=True)], float)
         self.greedy = right if run.has_greedy else None
 
     def column(self, name: str) -> Floats:
@@ -1759,39 +1661,6 @@ class Pools:
         for row, samples in zip(table, self.samples, strict=True):
             row[: len(samples)] = [getattr(sample, name) for sample in samples]
         return table
-
-
-def choose_plan(
-    run: Run, samples: int | None, limit: int | None
-) -> tuple[Plan, list[int], list[str]]:
-    """The plan that covers most of the run, its finished problems, and what that leaves out."""
-    plans = run.plans
-    if run.settings is None:
-        counts = Counter(
-            request.problem for request in run.completions if request.sample is not None
-        )
-        plans = [Plan(min(counts.values(), default=1)), Plan(max(counts.values(), default=1))]
-    stored = len(run.problems)
-    finished = {
-        plan: [p for p in range(min(stored, limit or stored)) if not missing(run, p, plan)]
-        for plan in dict.fromkeys(
-            Plan(samples or plan.samples, None, plan.early_stop) for plan in plans
-        )
-    }
-
-    def coverage(plan: Plan) -> tuple[int, bool]:  # a plain pool keeps all its problems
-        return len(finished[plan]) * (plan.samples if run.settings else 1), not plan.early_stop
-
-    if not any(finished.values()):
-        size = f" with {samples} samples" if samples else ""
-        raise UserError(f"{run.name} has no finished problem{size} yet")
-    best = max(finished, key=coverage)
-    notes = [
-        f"An unfinished pool of {plan.samples} is complete for {len(ids)} problems (--samples {plan.samples})."
-        for plan, ids in finished.items()
-        if plan.samples > best.samples
-    ]
-    return replace(best, limit=limit), finished[best], notes
 
 
 def vote_sizes(analysis: Analysis, pool: int) -> list[int]:
@@ -1814,20 +1683,14 @@ def known(value: float) -> float | None:
 
 def describe_problems(pools: Pools, credits: Floats) -> list[Json]:
     described = []
-    for row, (problem, answers, gold) in enumerate(
-        zip(pools.ids, pools.answers, pools.golds, strict=True)
-    ):
+    for row, (problem, answers, gold) in enumerate(zip(pools.ids, pools.answers, pools.golds, strict=True)):
         leaders, votes = winners(answers)
         share, greedy = votes / len(answers), pools.greedy_answers[row]
         verdict = outcome(greedy == gold, credits[row]) if gold and pools.run.has_greedy else None
         pattern = "systematic" if share >= 1 / 2 else "mixed" if share >= 1 / 4 else "scattered"
         described.append(
             {"id": problem, "gold": gold, "greedy": greedy, "answers": answers, "outcome": verdict}
-            | {
-                "stuck": pattern if verdict == "stuck" else None,
-                "winners": leaders,
-                "agreement": share,
-            }
+            | {"stuck": pattern if verdict == "stuck" else None, "winners": leaders, "agreement": share}
         )
     return described
 
@@ -1840,40 +1703,25 @@ def describe_cost(pools: Pools, ns: Sequence[int]) -> Json | None:
         return None
     parts: dict[str, tuple[int, Any]] = {}
     if run.has_greedy:
-        parts["greedy"] = (
-            problems,
-            np.array([run.completions[Request(p, None)].tokens for p in pools.ids], float).sum(),
-        )
+        greedy = [run.completions[Request(problem, None)].tokens for problem in pools.ids]
+        parts["greedy"] = problems, np.array(greedy, float).sum()
     if pools.plan.early_stop:
         parts["stopped"] = sum(map(len, pools.samples)), pools.tokens.sum()
     parts |= {str(n): (problems * n, pools.tokens.sum() * n / pools.plan.samples) for n in ns}
     pace = run.seconds / total if run.seconds and total else math.nan
     cost: Json = {
-        name: {
-            "completions": count,
-            "tokens": known(tokens),
-            "estimated_seconds": known(tokens * pace),
-        }
+        name: {"completions": count, "tokens": known(tokens), "estimated_seconds": known(tokens * pace)}
         for name, (count, tokens) in parts.items()
     }
-    return cost | {
-        "total": {
-            "completions": len(run.completions),
-            "tokens": known(total),
-            "seconds": run.seconds,
-        }
-    }
+    cost["total"] = {"completions": len(run.completions), "tokens": known(total), "seconds": run.seconds}
+    return cost
 
 
 def describe_agreement(shares: Floats, credits: Floats) -> list[Json]:
     bands = ("under 25%", "25% to 49%", "50% to 74%", "75% to 99%", "100%")
     members = {band: credits[np.floor(shares * 4) == index] for index, band in enumerate(bands)}
     return [
-        {
-            "share": band,
-            "problems": len(scores),
-            "accuracy": float(scores.mean()) if len(scores) else None,
-        }
+        {"share": band, "problems": len(scores), "accuracy": float(scores.mean()) if len(scores) else None}
         for band, scores in members.items()
     ]
 
@@ -1881,83 +1729,66 @@ def describe_agreement(shares: Floats, credits: Floats) -> list[Json]:
 def describe_votes(pools: Pools, credits: Floats, ns: Sequence[int], analysis: Analysis) -> Json:
     """The accuracy of greedy decoding and of every kind of vote."""
 
-    def scored(scores: Floats) -> Json:
-        return estimate(scores, pools.greedy, analysis.resamples)
+    def scored(scores: Floats, baseline: Floats | None = pools.greedy) -> Json:
+        return estimate(scores, baseline, analysis.resamples)
 
-    result: Json = {
-        "greedy": None if pools.greedy is None else estimate(pools.greedy, None, analysis.resamples)
-    }
+    def stopped(scores: Floats, threshold: float, samples: Any, token_share: float) -> Json:
+        cost = {"samples": float(np.mean(samples)), "token_share": known(token_share)}
+        return scored(scores) | cost | {"threshold": threshold, "replayed": not pools.plan.early_stop}
+
+    result: Json = {"greedy": None if pools.greedy is None else scored(pools.greedy, None)}
     if threshold := pools.plan.early_stop:
-        cost = {"samples": float(np.mean(list(map(len, pools.samples)))), "token_share": None}
-        return result | {
-            "early_stop": scored(credits) | cost | {"threshold": threshold, "replayed": False}
-        }
-    means = replay(pools.ballots, pools.tokens, ns, THRESHOLDS, analysis)
+        return result | {"early_stop": stopped(credits, threshold, list(map(len, pools.samples)), math.nan)}
+    means, tokens = replay(pools.ballots, pools.tokens, ns, THRESHOLDS, analysis), pools.tokens.sum()
     result["majority"] = {
-        str(n): scored(means["majority", n]) | {"pass": float(pass_at(pools.ballots, n).mean())}
-        for n in ns
+        str(n): scored(means["majority", n]) | {"pass": float(pass_at(pools.ballots, n).mean())} for n in ns
     }
     result["stopping"] = [
-        scored(means["stopped", threshold])
-        | {
-            "threshold": threshold,
-            "replayed": True,
-            "samples": float(means["samples", threshold].mean()),
-        }
-        | {
-            "token_share": known(
-                means["tokens", threshold].sum() / (pools.tokens.sum() or math.nan)
-            )
-        }
-        for threshold in THRESHOLDS
+        stopped(means["stopped", t], t, means["samples", t], means["tokens", t].sum() / (tokens or math.nan))
+        for t in THRESHOLDS
     ]
     result["early_stop"] = result["stopping"][THRESHOLDS.index(0.95)]
     if not np.isnan(pools.logprobs + pools.tokens).any():
-        rules = {"majority": credits} | weighted_votes(
-            pools.ballots, pools.logprobs, pools.tokens, analysis.ties
-        )
+        rules = weighted_votes(pools.ballots, pools.logprobs, pools.tokens, analysis.ties)
         result["weighting"] = {
-            name: estimate(scores, credits, analysis.resamples) for name, scores in rules.items()
+            name: scored(s, credits) for name, s in ({"majority": credits} | rules).items()
         }
     return result
 
 
-def summarize(run: Run, plan: Plan, ids: list[int], notes: list[str], analysis: Analysis) -> Json:
-    pools, ns = Pools(run, plan, ids), [] if plan.early_stop else vote_sizes(analysis, plan.samples)
-    credits = vote(pools.ballots, analysis.ties)
-    per_problem = describe_problems(pools, credits)
-    planned = min(len(run.problems), plan.limit or len(run.problems))
-    if len(ids) < planned:
-        notes = [
-            f"Unfinished run: only the {len(ids)} finished problems of {planned} are analysed.",
-            *notes,
-        ]
-    identical = sum(
-        len(row) > 1 and len({sample.text for sample in row}) == 1 for row in pools.samples
+def describe_gaps(run: Run, plan: Plan, done: int, planned: int) -> list[str]:
+    notes = [f"Unfinished run: only the {done} finished problems of {planned} are analysed."] * (
+        done < planned
     )
+    largest = max(1 + (request.sample or 0) for request in run.completions)
+    largest = max([largest, *(other.samples for other in run.plans)])
+    if largest > plan.samples and (full := len(finished(run, replace(plan, samples=largest)))) < planned:
+        notes.append(f"A larger pool is unfinished: {full} problems have it (--samples {largest}).")
+    return notes
+
+
+def analyze(run: Run, analysis: Analysis = Analysis(), plan: Plan | None = None) -> Json:
+    """Every figure of the report, for the finished problems of a plan."""
+    plan = plan or best_plan(run)
+    if not (ids := finished(run, plan)):
+        raise UserError(f"{run.name} has no finished problem with {plan.samples} samples yet")
+    pools, ns = Pools(run, plan, ids), [] if plan.early_stop else vote_sizes(analysis, plan.samples)
+    credits, planned = vote(pools.ballots, analysis.ties), len(run.problems[: plan.limit])
+    per_problem = describe_problems(pools, credits)
     result: Json = {
         "file": run.name,
         "settings": run.settings,
         "problems": len(ids),
         "unfinished": planned - len(ids),
+        "notes": describe_gaps(run, plan, len(ids), planned),
         "pool": plan.samples,
+        "early_stopped": bool(plan.early_stop),
         "ties": analysis.ties,
         "unparsed": sum(answers.count(None) for answers in pools.answers),
         "truncated": sum(sample.finish == "length" for row in pools.samples for sample in row),
-        "identical": identical,
-        "notes": notes,
-        **dict.fromkeys(
-            (
-                "greedy",
-                "majority",
-                "outcomes",
-                "stuck",
-                "weighting",
-                "early_stop",
-                "stopping",
-                "agreement",
-            )
-        ),
+        "identical": sum(len(row) > 1 and len({sample.text for sample in row}) == 1 for row in pools.samples),
+        **dict.fromkeys(("greedy", "majority", "weighting", "early_stop", "stopping")),
+        **dict.fromkeys(("outcomes", "stuck", "agreement")),
         "cost": describe_cost(pools, ns),
         "per_problem": per_problem,
     }
@@ -1965,80 +1796,54 @@ def summarize(run: Run, plan: Plan, ids: list[int], notes: list[str], analysis: 
         return result
     if run.has_greedy:
         counts = Counter(problem[key] for problem in per_problem for key in ("outcome", "stuck"))
-        result["outcomes"] = {
-            name: counts[name] for name in ("kept", "rescued", "broken", "tied", "stuck")
-        }
+        result["outcomes"] = {name: counts[name] for name in ("kept", "rescued", "broken", "tied", "stuck")}
         result["stuck"] = {name: counts[name] for name in ("systematic", "mixed", "scattered")}
     if not plan.early_stop:
-        result["agreement"] = describe_agreement(
-            np.array([p["agreement"] for p in per_problem]), credits
-        )
+        result["agreement"] = describe_agreement(np.array([p["agreement"] for p in per_problem]), credits)
     return result | describe_votes(pools, credits, ns, analysis)
 
 
-def analyze(
-    run: Run, analysis: Analysis = Analysis(), samples: int | None = None, limit: int | None = None
-) -> Json:
-    """Every figure of the report. `samples` and `limit` narrow it to the first of each."""
-    Plan(1 if samples is None else samples, limit)  # checks their range
-    return summarize(run, *choose_plan(run, samples, limit), analysis)
-
-
-def compare(first: Run, second: Run, analysis: Analysis = Analysis()) -> Json:
-    """Paired differences, second minus first, on the finished problems that share a question."""
-    runs = first, second
-    plans, ids = [], []
-    for run in runs:
-        plan, finished, _ = choose_plan(run, None, None)
+def shared_pools(runs: Sequence[Run]) -> list[Pools]:
+    """Each run's pools for the finished questions that all share, in the same order."""
+    plans, ids = [best_plan(run) for run in runs], []
+    for run, plan in zip(runs, plans, strict=True):
         seen: Counter[str] = Counter()  # a repeated question pairs with the same repeat
         keys = []
         for problem in run.problems:
             question = " ".join(problem.question.split())
             seen[question] += 1
             keys.append((question, seen[question]))
-        plans.append(plan)
-        ids.append({keys[problem]: problem for problem in finished})
-    if not (shared := [key for key in ids[0] if key in ids[1]]):
+        ids.append({keys[problem]: problem for problem in finished(run, plan)})
+    if not (shared := [key for key in ids[0] if all(key in own for own in ids)]):
         raise UserError("the two runs share no finished question")
-    both = [
-        Pools(run, plan, [own[key] for key in shared])
-        for run, plan, own in zip(runs, plans, ids, strict=True)
+    return [
+        Pools(run, plan, [own[k] for k in shared]) for run, plan, own in zip(runs, plans, ids, strict=True)
     ]
-    for problem, a, b in zip(both[0].ids, both[0].golds, both[1].golds, strict=True):
-        if a is None or a != b:
-            raise UserError(
-                f"both runs need the same gold answers, but problem {problem} has {a} and {b}"
-            )
 
-    def difference(a: Floats, b: Floats) -> Json:
-        paired = estimate(b, a, analysis.resamples)
-        return {
-            "a": float(a.mean()),
-            "b": paired["accuracy"],
-            "difference": paired["gain"],
-            "ci": paired["gain_ci"],
-        }
 
-    a, b = both
-    result: Json = {
-        "files": [first.name, second.name],
-        "problems": len(shared),
-        "settings": differences(first.settings, second.settings)
-        if first.settings and second.settings
-        else None,
-        "greedy": None if a.greedy is None or b.greedy is None else difference(a.greedy, b.greedy),
-        "majority": None,
-        "final_vote": None,
-    }
-    if any(plan.early_stop for plan in plans):
-        return result | {
-            "final_vote": difference(*(vote(pools.ballots, analysis.ties) for pools in both))
-        }
-    ns = vote_sizes(analysis, min(plan.samples for plan in plans))
+def compare(first: Run, second: Run, analysis: Analysis = Analysis()) -> Json:
+    """Paired differences, second minus first, on the finished problems that share a question."""
+    a, b = both = shared_pools([first, second])
+    for problem, gold, other in zip(a.ids, a.golds, b.golds, strict=True):
+        if gold is None or gold != other:
+            raise UserError(f"both runs need the same gold answers; problem {problem} has {gold} and {other}")
+
+    def difference(before: Floats, after: Floats) -> Json:
+        change = after - before
+        means = {"a": float(before.mean()), "b": float(after.mean()), "difference": float(change.mean())}
+        return means | {"ci": interval(change, analysis.resamples)}
+
+    result: Json = {"files": [first.name, second.name], "problems": len(a.ids)}
+    result |= dict.fromkeys(("settings", "greedy", "majority", "final_vote"))
+    if first.settings and second.settings:
+        result["settings"] = differences(first.settings, second.settings)
+    if a.greedy is not None and b.greedy is not None:
+        result["greedy"] = difference(a.greedy, b.greedy)
+    if a.plan.early_stop or b.plan.early_stop:
+        return result | {"final_vote": difference(*(vote(pools.ballots, analysis.ties) for pools in both))}
+    ns = vote_sizes(analysis, min(a.plan.samples, b.plan.samples))
     means = [replay(pools.ballots, pools.tokens, ns, (), analysis) for pools in both]
-    return result | {
-        "majority": {str(n): difference(*(mean["majority", n] for mean in means)) for n in ns}
-    }
+    return result | {"majority": {str(n): difference(*(mean["majority", n] for mean in means)) for n in ns}}
 
 
 def inspect(run: Run, problem: int) -> Json:
@@ -2047,14 +1852,10 @@ def inspect(run: Run, problem: int) -> Json:
         raise UserError(f"{run.name} has problems 0 to {len(run.problems) - 1}, not {problem}")
 
     def describe(request: Request) -> Json:
-        return {"sample": request.sample, "answer": run.answer(request)} | run.completions[
-            request
-        ]._asdict()
+        return {"sample": request.sample, "answer": run.answer(request)} | run.completions[request]._asdict()
 
-    samples = [
-        describe(r)
-        for r in sorted(r for r in run.completions if r.problem == problem and r.sample is not None)
-    ]
+    requests = sorted(r for r in run.completions if r.problem == problem and r.sample is not None)
+    samples = [describe(request) for request in requests]
     answers, greedy = [sample["answer"] for sample in samples], Request(problem, None)
     leaders, _ = winners(answers)
     return {
@@ -2086,17 +1887,9 @@ def literal(text: str) -> str:
     return re.sub(r"[\\`*|<\[$~&]|(?<!\w)_", r"\\\g<0>", printable(" ".join(text.split())))
 
 
-def clip(text: str, width: int) -> str:
-    return text if len(text) <= width else text[: width - 3] + "..."
-
-
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Aligned Markdown. A column that holds only None is left out."""
-    kept = [
-        column
-        for column in zip(header, *rows, strict=True)
-        if any(c is not None for c in column[1:])
-    ]
+    kept = [column for column in zip(header, *rows, strict=True) if any(c is not None for c in column[1:])]
     aligned = []
     for index, column in enumerate(kept):
         cells = ["" if cell is None else str(cell) for cell in column]
@@ -2109,10 +1902,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in zip(*aligned, strict=True))
 
 
-def paragraph(*sentences: str) -> str:
-    return textwrap.fill(
-        " ".join(filter(None, sentences)), WIDTH, break_on_hyphens=False, break_long_words=False
-    )
+def paragraph(*sentences: str | None) -> str:
+    text = " ".join(filter(None, sentences))
+    return textwrap.fill(text, WIDTH, break_on_hyphens=False, break_long_words=False)
 
 
 def percent(value: float | None, sign: str = "") -> str | None:
@@ -2124,145 +1916,103 @@ def span(bounds: Sequence[float] | None, sign: str = "") -> str | None:
 
 
 def duration(seconds: float) -> str:
-    return (
-        f"{seconds:.1f} s"
-        if seconds < 100
-        else f"{seconds / 60:.1f} min"
-        if seconds < 6000
-        else f"{seconds / 3600:.1f} h"
-    )
+    size, unit = (1, "s") if seconds < 100 else (60, "min") if seconds < 6000 else (3600, "h")
+    return f"{seconds / size:.1f} {unit}"
 
 
 def estimate_cells(entry: Json) -> list[str | None]:
-    return [
-        percent(entry["accuracy"]),
-        span(entry["ci"]),
-        percent(entry["gain"], "+"),
-        span(entry["gain_ci"], "+"),
-    ]
+    gain = [percent(entry["gain"], "+"), span(entry["gain_ci"], "+")]
+    return [percent(entry["accuracy"]), span(entry["ci"]), *gain]
+
+
+def title(result: Json) -> str:
+    return str(result["settings"]["model"] if result["settings"] else Path(result["file"]).name)
 
 
 def heading_section(result: Json) -> Iterator[str]:
-    settings, stopped = (
-        result["settings"],
-        result["early_stop"] and not result["early_stop"]["replayed"],
-    )
-    yield "# " + literal(settings["model"] if settings else Path(result["file"]).name)
-    drawn = sum(len(problem["answers"]) for problem in result["per_problem"])
+    settings, drawn = result["settings"], sum(len(problem["answers"]) for problem in result["per_problem"])
+    top_k = f"top-k {settings['top_k']}, " if settings and settings["top_k"] else ""
+    sampling = "Temperature {temperature:g}, top-p {top_p:g}, {}at most {max_tokens} tokens."
+    yield "# " + literal(title(result))
     yield paragraph(
-        f"{result['problems']:,} problems, {'up to ' if stopped else ''}{result['pool']:,} samples each.",
-        settings
-        and "Temperature {temperature:g}, top-p {top_p:g}, {}at most {max_tokens} tokens.".format(
-            f"top-k {settings['top_k']}, " if settings["top_k"] else "", **settings
+        "{problems:,} problems, {}{pool:,} samples each.".format(
+            "up to " * result["early_stopped"], **result
         ),
-        f"Of {drawn:,} samples, {result['unparsed']:,} gave no answer and {result['truncated']:,} were cut off.",
+        settings and sampling.format(top_k, **settings),
+        "Of {:,} samples, {unparsed:,} gave no answer and {truncated:,} were cut off.".format(
+            drawn, **result
+        ),
         *result["notes"],
     )
 
 
 def accuracy_section(result: Json) -> Iterator[str]:
-    rows = {"greedy": result["greedy"]} if result["greedy"] else {}
-    stop = result["early_stop"]
-    rows |= (
-        {f"maj@{n}": entry for n, entry in result["majority"].items()}
-        if stop["replayed"]
-        else {"stopped": stop}
+    stop = result["early_stop"] if result["early_stopped"] else None
+    rows = {"greedy": result["greedy"], "stopped": stop}
+    rows |= {f"maj@{n}": entry for n, entry in (result["majority"] or {}).items()}
+    stopping = (
+        "Sampling stopped at confidence {threshold:g}, after {samples:.1f} samples on average. "
+        "Run without --early-stop to fill the pools for maj@N."
     )
     yield "## Accuracy, %"
     yield table(
         ["Vote", "Accuracy", "95% interval", "Gain", "95% interval", "pass@N"],
-        [
-            [name, *estimate_cells(entry), percent(entry.get("pass"))]
-            for name, entry in rows.items()
-        ],
+        [[name, *estimate_cells(entry), percent(entry.get("pass"))] for name, entry in rows.items() if entry],
     )
     yield paragraph(
-        "Gain is over greedy, paired by problem." if result["greedy"] else "",
-        "Ties share the credit."
-        if result["ties"] == "split"
-        else "A tie goes to the answer seen first.",
-        ""
-        if stop["replayed"]
-        else f"Sampling stopped at confidence {stop['threshold']:g}, after {stop['samples']:.1f} samples on average. Run without --early-stop to fill the pools for maj@N.",
-        "With so few problems the intervals can be too narrow." if result["problems"] < 30 else "",
+        result["greedy"] and "Gain is over greedy, paired by problem.",
+        "Ties share the credit." if result["ties"] == "split" else "A tie goes to the answer seen first.",
+        stop and stopping.format(**stop),
+        "With so few problems the intervals can be too narrow." if result["problems"] < 30 else None,
     )
 
 
 def cost_section(result: Json) -> Iterator[str]:
     rows = []
-    for name, cost in result["cost"].items():
-        tokens, seconds = cost["tokens"], cost.get("estimated_seconds", cost.get("seconds"))
-        expected = name.isdigit() and int(name) < result["pool"]
-        rows.append(
-            [
-                f"maj@{name}"
-                if name.isdigit()
-                else "whole file, measured"
-                if name == "total"
-                else name,
-                f"{cost['completions']:,}",
-                None if tokens is None else f"{'≈' if expected else ''}{tokens:,.0f}",
-                None if seconds is None else f"{'' if name == 'total' else '≈'}{duration(seconds)}",
-            ]
-        )
+    for key, cost in result["cost"].items():
+        name = f"maj@{key}" if key.isdigit() else "whole file, measured" if key == "total" else key
+        about = "≈" if key.isdigit() and int(key) < result["pool"] else ""
+        tokens = None if cost["tokens"] is None else f"{about}{cost['tokens']:,.0f}"
+        seconds = cost.get("estimated_seconds", cost.get("seconds"))
+        elapsed = None if seconds is None else "≈" * (key != "total") + duration(seconds)
+        rows.append([name, f"{cost['completions']:,}", tokens, elapsed])
+    caveat = "Rows share a batch, so a smaller run on its own may take longer than its share of the time."
     yield "## Cost"
     yield table(["Vote", "Completions", "Tokens", "Time"], rows)
-    yield paragraph(
-        "≈ is estimated from the share of tokens.",
-        "Rows share a batch, so a smaller run on its own would take longer than its share."
-        if result["cost"]["total"]["seconds"]
-        else "",
-    )
+    yield paragraph("≈ is estimated from the share of tokens.", result["settings"] and caveat)
 
 
 def outcome_section(result: Json) -> Iterator[str]:
-    counts = result["outcomes"] | result["stuck"]
-    yield "## The vote against greedy"
-    yield table(
-        [name.capitalize() for name in result["outcomes"]], [list(result["outcomes"].values())]
-    )
-    lines = [
-        "Stuck: {systematic} systematic, {mixed} mixed, {scattered} scattered.".format(**counts)
+    sentences = [
+        "Stuck: {systematic} systematic, {mixed} mixed, {scattered} scattered.".format(**result["stuck"])
     ]
     for name in ("broken", "systematic"):
-        if ids := [
-            str(p["id"]) for p in result["per_problem"] if name in (p["outcome"], p["stuck"])
-        ]:
-            lines.append(f"{name.capitalize()} ids: [{', '.join(ids)}].")
-    yield paragraph(*lines)
+        if ids := [str(p["id"]) for p in result["per_problem"] if name in (p["outcome"], p["stuck"])]:
+            sentences.append(f"- {name.capitalize()} ids: {', '.join(ids)}")
+    yield "## The vote against greedy"
+    yield table([name.capitalize() for name in result["outcomes"]], [list(result["outcomes"].values())])
+    yield "\n".join(map(paragraph, sentences))
 
 
 def weighting_section(result: Json) -> Iterator[str]:
     yield f"## Weighting all {result['pool']} samples by probability, %"
-    rows = [
-        [name.replace("_", ", "), *estimate_cells(entry)]
-        for name, entry in result["weighting"].items()
-    ]
+    rows = [[name.replace("_", ", "), *estimate_cells(entry)] for name, entry in result["weighting"].items()]
     rows[0][3:] = None, None  # the majority against itself
     yield table(["Rule", "Accuracy", "95% interval", "vs maj.", "95% interval"], rows)
 
 
 def stopping_section(result: Json) -> Iterator[str]:
+    rows = [
+        [f"{e['threshold']:.2f}", *estimate_cells(e)[:2], f"{e['samples']:.1f}", percent(e["token_share"])]
+        for e in result["stopping"]
+    ]
     yield "## Early stopping, replayed"
-    yield table(
-        ["Confidence", "Accuracy, %", "95% interval", "Mean samples", "Tokens, %"],
-        [
-            [
-                f"{e['threshold']:.2f}",
-                *estimate_cells(e)[:2],
-                f"{e['samples']:.1f}",
-                percent(e["token_share"]),
-            ]
-            for e in result["stopping"]
-        ],
-    )
+    yield table(["Confidence", "Accuracy, %", "95% interval", "Mean samples", "Tokens, %"], rows)
 
 
 def agreement_section(result: Json) -> Iterator[str]:
     yield "## Accuracy by agreement"
-    rows = [
-        [band["share"], band["problems"], percent(band["accuracy"])] for band in result["agreement"]
-    ]
+    rows = [[band["share"], band["problems"], percent(band["accuracy"])] for band in result["agreement"]]
     yield table(["Winner's share", "Problems", "Accuracy, %"], rows)
 
 
@@ -2271,9 +2021,7 @@ def winners_section(result: Json) -> Iterator[str]:
     rows = []
     for problem in result["per_problem"]:
         names = ("tie: " if problem["winners"][1:] else "") + ", ".join(problem["winners"])
-        rows.append(
-            [problem["id"], literal(clip(names, 40)) or "no answer", percent(problem["agreement"])]
-        )
+        rows.append([problem["id"], literal(clip(names, 40)) or "no answer", percent(problem["agreement"])])
     yield table(["Problem", "Winner", "Agreement, %"], rows)
 
 
@@ -2290,61 +2038,47 @@ def format_report(result: Json) -> str:
         stopping_section: has_votes and result["stopping"],
         agreement_section: has_votes and result["agreement"],
     }
-    return "\n\n".join(
-        block for section, shown in sections.items() if shown for block in section(result)
-    )
+    return "\n\n".join(block for section, shown in sections.items() if shown for block in section(result))
 
 
 def format_comparison(result: Json) -> str:
     rows = {"greedy": result["greedy"], "final vote": result["final_vote"]}
     rows |= {f"maj@{n}": entry for n, entry in (result["majority"] or {}).items()}
-    lines = [
-        f"- {label}: {literal(name)}" for label, name in zip("AB", result["files"], strict=True)
-    ]
+    lines = [f"- {label}: {literal(name)}" for label, name in zip("AB", result["files"], strict=True)]
     for key, pair in (result["settings"] or {}).items():
         lines.append("- {}: {} in A, {} in B".format(flag(key), *map(literal, contrast(*pair))))
     if not result["settings"]:
-        lines.append(
-            "- A plain pool records no settings."
-            if result["settings"] is None
-            else "- The settings are the same."
-        )
+        lines.append("- The settings are " + ("not recorded." if result["settings"] is None else "the same."))
     cells = [
         [name, percent(e["a"]), percent(e["b"]), percent(e["difference"], "+"), span(e["ci"], "+")]
         for name, e in rows.items()
         if e
     ]
+    heading = f"# B against A on {result['problems']:,} shared problems"
     return "\n\n".join(
-        [
-            f"# B against A on {result['problems']:,} shared problems",
-            "\n".join(map(paragraph, lines)),
-            table(["Vote", "A, %", "B, %", "B - A", "95% interval"], cells),
-        ]
+        [heading, "\n".join(lines), table(["Vote", "A, %", "B, %", "B - A", "95% interval"], cells)]
     )
 
 
 def format_votes(problem: Json) -> str:
-    bars = [
-        (clip(answer, 24), count, answer == problem["gold"])
-        for answer, count in problem["votes"].items()
-    ]
-    bars += [("(no answer)", problem["abstained"], False)] if problem["abstained"] else []
+    counts = problem["votes"] | ({"(no answer)": problem["abstained"]} if problem["abstained"] else {})
     width, scale = (
-        max((columns(bar[0]) for bar in bars), default=0),
-        max([40, *(bar[1] for bar in bars)]),
+        max((columns(clip(answer, 24)) for answer in counts), default=0),
+        max(20, 0, *counts.values()),
     )
-    return "\n".join(
-        f"{' ' * (width - columns(name))}{name} {'█' * math.ceil(40 * count / scale)} {count}{' (gold)' * right}"
-        for name, count, right in bars
-    )
+    lines = []
+    for answer, count in counts.items():
+        name, bar = clip(answer, 24), "█" * math.ceil(40 * count / scale)
+        lines.append(
+            f"{' ' * (width - columns(name))}{name} {bar} {count}{' (gold)' * (answer == problem['gold'])}"
+        )
+    return "\n".join(lines)
 
 
 def format_completion(completion: Json) -> str:
     name = "greedy" if completion["sample"] is None else f"sample {completion['sample']}"
     mark = ", CUT OFF" if completion["finish"] == "length" else ""
-    return f"[{name}{mark}]\n" + textwrap.indent(
-        completion["text"].strip().replace("\r\n", "\n"), "    "
-    )
+    return f"[{name}{mark}]\n" + textwrap.indent(completion["text"].strip().replace("\r\n", "\n"), "    ")
 
 
 def format_problem(problem: Json) -> str:
@@ -2364,10 +2098,7 @@ def format_problem(problem: Json) -> str:
         groups[completion["answer"]].append(format_completion(completion))
     for answer in [*problem["votes"], None]:
         if group := groups[answer]:
-            blocks += [
-                f"## {answer or 'No answer'}: {len(group)} of {len(problem['completions'])}",
-                *group,
-            ]
+            blocks += [f"## {answer or 'No answer'}: {len(group)} of {len(problem['completions'])}", *group]
     return printable("\n\n".join(blocks))
 
 
@@ -2382,17 +2113,13 @@ def format_answer(problem: Json) -> str:
             if problem["tie"]
             else f"Answer: {leaders[0]} ({support})"
         )
-    return printable(
-        "\n\n".join([verdict, format_votes(problem), format_completion(problem["path"])])
-    )
+    return printable("\n\n".join([verdict, format_votes(problem), format_completion(problem["path"])]))
 
 
 def new_figure(path: str | Path) -> Any:
     """Also the check, before a long run, that its plot can be made."""
     if Path(path).suffix.lower() not in (".png", ".svg", ".pdf") or not Path(path).parent.is_dir():
-        raise UserError(
-            f"--plot needs a .png, .svg or .pdf file in a folder that exists, not {path}"
-        )
+        raise UserError(f"--plot needs a .png, .svg or .pdf file in a folder that exists, not {path}")
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -2414,41 +2141,23 @@ def plot(result: Json, path: str | Path) -> None:
     by_n, by_cost = figure.subplots(1, 2, sharey=True)
     for axes, xs in ((by_n, ns), (by_cost, np.multiply(ns, per_sample))):
         axes.plot(xs, accuracy, "o-", color="#0072B2", markersize=4, label="maj@N")
-        axes.fill_between(
-            xs, *bounds.T, color="#0072B2", alpha=0.15, linewidth=0, label="95% interval"
-        )
+        axes.fill_between(xs, *bounds.T, color="#0072B2", alpha=0.15, linewidth=0, label="95% interval")
         if result["greedy"]:
-            axes.axhline(
-                100 * result["greedy"]["accuracy"],
-                color="0.35",
-                linestyle="--",
-                linewidth=1,
-                label="greedy",
-            )
+            axes.axhline(100 * result["greedy"]["accuracy"], color="0.35", linestyle="--", label="greedy")
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", alpha=0.25)
     by_n.plot(ns, passes, "s:", color="#009E73", markersize=4, label="pass@N")
     for stop, marker in zip(result["stopping"], "v^Ds", strict=True):
-        spent = per_sample * (
-            stop["token_share"] * result["pool"] if in_tokens else stop["samples"]
-        )
-        style = {
-            "color": "#D55E00",
-            "markerfacecolor": "none",
-            "label": f"early stop at {stop['threshold']:.2f}",
-        }
-        by_cost.plot(spent, 100 * stop["accuracy"], marker, **style)
+        spent = per_sample * (stop["token_share"] * result["pool"] if in_tokens else stop["samples"])
+        label = f"early stop at {stop['threshold']:.2f}"
+        by_cost.plot(spent, 100 * stop["accuracy"], marker, color="#D55E00", fillstyle="none", label=label)
     by_n.set(xlabel="Samples in the vote, N", ylabel="Accuracy, %", xlim=(0, None))
     by_n.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10])
-    by_cost.set(
-        xlabel="Generated tokens per problem" if in_tokens else "Samples per problem",
-        xlim=(0, None),
-    )
+    by_cost.set(xlabel="Generated tokens per problem" if in_tokens else "Samples per problem", xlim=(0, None))
     by_n.legend(frameon=False, fontsize="small")
     by_cost.legend(handles=by_cost.lines[-len(THRESHOLDS) :], frameon=False, fontsize="small")
-    name = result["settings"]["model"] if result["settings"] else Path(result["file"]).name
     planned = f" of {problems + result['unfinished']}" if result["unfinished"] else ""
-    figure.suptitle(printable(f"{name}, {problems}{planned} problems"), parse_math=False)
+    figure.suptitle(printable(f"{title(result)}, {problems}{planned} problems"), parse_math=False)
     figure.savefig(path)
 
 
@@ -2457,9 +2166,7 @@ def plot(result: Json, path: str | Path) -> None:
 # ======================================================================================
 
 
-def make_sampler(
-    settings: Settings, runtime: Runtime, problems: Sequence[Problem]
-) -> Decoder | Server:
+def make_sampler(settings: Settings, runtime: Runtime, problems: Sequence[Problem]) -> Decoder | Server:
     prompts = [str(settings.prompt).replace("{question}", problem.question) for problem in problems]
     if settings.base_url:
         return Server(settings, runtime, prompts)
@@ -2468,22 +2175,13 @@ def make_sampler(
     return Decoder(settings, runtime, prompts)
 
 
-def environment(sampler: Decoder | Server | None) -> Json:
+def environment(sampler: Decoder | Server) -> Json:
     from importlib.metadata import version
 
-    libraries = (
-        ["openai"]
-        if isinstance(sampler, Server)
-        else ["mlx", "mlx-lm", "transformers"]
-        if sampler
-        else []
-    )
     versions = {"self-consistency": __version__} | {
-        name: version(name) for name in ["numpy", *libraries]
+        name: version(name) for name in ("numpy", *sampler.libraries)
     }
-    return {"versions": versions} | (
-        {"device": sampler.device, "batch_size": sampler.batch_size} if sampler else {}
-    )
+    return {"versions": versions, "device": sampler.device, "batch_size": sampler.batch_size}
 
 
 def fill(run: Run, plan: Plan, sampler: Decoder | Server) -> Finished:
@@ -2497,12 +2195,7 @@ def fill(run: Run, plan: Plan, sampler: Decoder | Server) -> Finished:
     layout = "{desc} |{bar}| {elapsed}, {remaining} left"
     pause = 0.5 if sys.stderr.isatty() else 60  # seconds between updates; a log needs few
     with tqdm(
-        total=len(queue),
-        bar_format=layout,
-        smoothing=0,
-        miniters=0,
-        mininterval=pause,
-        maxinterval=pause,
+        total=len(queue), bar_format=layout, smoothing=0, miniters=0, mininterval=pause, maxinterval=pause
     ) as bar:
 
         def tick(new_tokens: int) -> None:
@@ -2521,7 +2214,7 @@ def fill(run: Run, plan: Plan, sampler: Decoder | Server) -> Finished:
                 more = missing(run, request.problem, plan)
                 queue.extendleft(reversed(more))
                 pending.update(request.problem for request in more)
-                bar.total += len(more)
+                bar.total = (bar.total or 0) + len(more)
             bar.update()
         tick(0)
 
@@ -2534,20 +2227,18 @@ def generate(
     layout: Layout = Layout(),
     runtime: Runtime = Runtime(),
 ) -> tuple[Run, Plan]:
-    """Add what the cache lacks. Returns it, and the plan with its number of problems filled in."""
+    """Add what the cache lacks. Returns its contents, and the plan with its limit filled in."""
     records = read_records(Path(data), Path(data).read_bytes(), layout.question_field)
     problems, answer_type = read_problems(records, layout)
     if answer_type == "choice" and not all(lists_options(problem.question) for problem in problems):
         raise UserError(
-            "the answers are letters, but the model would see no options: set --choices-field, or --answer-type text"
+            "the answers are letters, but the model would see no options: "
+            "set --choices-field, or --answer-type text"
         )
     settings = replace(settings, prompt=resolve_prompt(settings, answer_type))
     stored = asdict(settings) | {"answer_type": answer_type}
-    stored |= {
-        "base_url": settings.base_url and public_url(settings.base_url),
-        "temperature": float(settings.temperature),
-        "top_p": float(settings.top_p),
-    }
+    stored |= {"base_url": settings.base_url and public_url(settings.base_url)}
+    stored |= {name: float(stored[name]) for name in ("temperature", "top_p")}  # 1 names the file as 1.0 does
     path = Path(out or default_path(stored, Path(data), problems[0]))
     chosen = problems[: plan.limit]
     plan = replace(plan, limit=len(chosen))
@@ -2563,10 +2254,11 @@ def generate(
                 for request, completion in fill(run, plan, sampler):
                     writer.add(request, completion)
             elif not any(
-                old.early_stop == plan.early_stop and old.samples >= plan.samples
-                for old in run.plans
+                old.early_stop == plan.early_stop and old.samples >= plan.samples for old in run.plans
             ):
-                writer.begin(plan, environment(None))
+                writer.begin(plan, {})
+    except BrokenPipeError:
+        raise
     except OSError as error:
         raise UserError(
             f"cannot write {path}: {error.strerror or error}. What had finished is kept: "
@@ -2588,14 +2280,9 @@ def ask(
     answer_type = Layout(answer_type=answer_type).answer_type or guess_type([question], [])
     run = Run("the question", answer_type, [Problem(question, None)], has_greedy=False)
     settings = replace(settings, prompt=resolve_prompt(settings, answer_type))
-    deque(
-        fill(run, replace(plan, limit=1), make_sampler(settings, runtime, run.problems)), maxlen=0
-    )
+    deque(fill(run, replace(plan, limit=1), make_sampler(settings, runtime, run.problems)), maxlen=0)
     result = inspect(run, 0)
-    best = max(
-        result["completions"],
-        key=lambda c: (c["answer"] in result["winners"], c["finish"] == "stop"),
-    )
+    best = max(result["completions"], key=lambda c: (c["answer"] in result["winners"], c["finish"] == "stop"))
     return result | {"path": best}
 
 
@@ -2610,11 +2297,8 @@ class Parser(argparse.ArgumentParser):
             if spec.metadata and (not only or spec.name in only):
                 parse, summary = spec.metadata["parse"], spec.metadata["summary"]
                 summary += f" (default: {spec.default})" if spec.default else ""
-                how = (
-                    {"action": "store_true"}
-                    if parse is bool
-                    else {"type": parse, "choices": spec.metadata.get("choices")}
-                )
+                typed = {"type": parse, "choices": spec.metadata.get("choices")}
+                how = {"action": "store_true"} if parse is bool else typed
                 self.add_argument(flag(spec.name), default=spec.default, help=summary, **how)
 
 
@@ -2630,23 +2314,10 @@ def make_parser() -> Parser:
         return added
 
     run = command(
-        "run",
-        "generate what the cache lacks, then analyse it",
-        Settings,
-        Plan,
-        Runtime,
-        Layout,
-        Analysis,
+        "run", "generate what the cache lacks, then analyse it", Settings, Plan, Runtime, Layout, Analysis
     )
-    run.add_argument(
-        "--data",
-        type=Path,
-        default=BUNDLED_PROBLEMS,
-        help="problems, as JSON Lines or JSON (default: 150 of GSM8K)",
-    )
-    run.add_argument(
-        "--out", type=Path, help="the cache (default: in results/, named from the settings)"
-    )
+    run.add_argument("--data", type=Path, default=BUNDLED_PROBLEMS, help="problems (default: 150 of GSM8K)")
+    run.add_argument("--out", type=Path, help="the cache (default: in results/, named from the settings)")
     report = command("analyze", "analyse a cache or a plain pool, with no model", Layout, Analysis)
     report.add_argument("file", type=Path, nargs="?", help="default: the newest in results/")
     report.add_argument("--samples", type=int, help="use the first SAMPLES samples of each problem")
@@ -2660,13 +2331,9 @@ def make_parser() -> Parser:
     question.add_argument("question")
     question.add_options(Plan, Layout, only=["samples", "early_stop", "answer_type"])
     for sampling in (run, question):
-        sampling.add_argument(
-            "--prompt", type=read_prompt, metavar="FILE", help="text that holds {question}"
-        )
+        sampling.add_argument("--prompt", type=read_prompt, metavar="FILE", help="text that holds {question}")
     for reporting in (run, report):
-        reporting.add_argument(
-            "--plot", type=Path, metavar="FILE", help="also draw a .png, .svg or .pdf"
-        )
+        reporting.add_argument("--plot", type=Path, metavar="FILE", help="also draw a .png, .svg or .pdf")
     return parser
 
 
@@ -2690,38 +2357,31 @@ def execute(args: argparse.Namespace) -> tuple[Json, Callable[[Json], str]]:
     """A command's result, and the function that makes text of it."""
 
     def given(group: type[Group]) -> Group:
-        return group(
-            **{spec.name: getattr(args, spec.name) for spec in fields(group) if spec.name in args}
-        )
+        return group(**{spec.name: getattr(args, spec.name) for spec in fields(group) if spec.name in args})
 
     layout, analysis = given(Layout), given(Analysis)
     if args.command == "ask":
-        return ask(
-            args.question, given(Settings), given(Plan), args.answer_type, given(Runtime)
-        ), format_answer
+        result = ask(args.question, given(Settings), given(Plan), args.answer_type, given(Runtime))
+        return result, format_answer
     if args.command == "show":
         return inspect(load(args.file, layout), args.problem), format_problem
     if args.command == "compare":
-        return compare(
-            load(args.files[0], layout), load(args.files[1], layout), analysis
-        ), format_comparison
+        return compare(load(args.files[0], layout), load(args.files[1], layout), analysis), format_comparison
     if args.plot:
         new_figure(args.plot)
     if args.command == "analyze":
-        result = analyze(
-            load(args.file or newest_result(), layout), analysis, args.samples, args.limit
-        )
+        run = load(args.file or newest_result(), layout)
+        result = analyze(run, analysis, best_plan(run, args.samples, args.limit))
     else:
         vote_sizes(analysis, given(Plan).samples)  # refuse now, not after hours of sampling
         if args.plot and args.early_stop:
             raise UserError("--plot needs full pools: leave out --early-stop")
-        run, plan = generate(
-            given(Settings), given(Plan), args.data, args.out, layout, given(Runtime)
-        )
-        result = summarize(run, plan, list(range(plan.limit or 0)), [], analysis)
+        run, plan = generate(given(Settings), given(Plan), args.data, args.out, layout, given(Runtime))
+        result = analyze(run, analysis, plan)
     if count := result["identical"]:
         tell(
-            f"warning: in {count} of {result['problems']} problems all samples are identical. Unless the replies are very short, check the temperature and any server's seeding."
+            f"warning: in {count} of {result['problems']} problems all samples are identical. "
+            "Unless the replies are very short, check the temperature and any server's seeding."
         )
     return result, format_report
 
@@ -2739,9 +2399,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         tell("\nInterrupted. A run keeps what had finished: run the same command again to resume.")
         return 130
     except BrokenPipeError:
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-        )  # Python flushes again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit
         tell("The output pipe closed early. To keep all of the output, send it to a file.")
         return 141
     except OSError as error:
@@ -2749,9 +2407,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (MemoryError, RuntimeError) as error:  # MLX reports a failed allocation as either
         if isinstance(error, RuntimeError) and not re.search("(?i)alloc|memory", str(error)):
             raise
-        tell(
-            f"error: out of memory ({error}). Run again with a smaller --batch-size or --max-tokens"
-        )
+        tell(f"error: out of memory ({error}). Run again with a smaller --batch-size or --max-tokens")
     except UserError as error:
         tell(f"error: {error}")
     return 1

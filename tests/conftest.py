@@ -1,0 +1,94 @@
+import json
+from typing import NamedTuple
+
+import pytest
+from stand_in import StandIn
+from tiny_models import save_tiny_model
+
+import self_consistency as sc
+
+sc.load_openblas()  # before any test imports MLX
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    @property
+    def error(self):
+        assert self.status != 0 and not self.out
+        return self.err
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*args):
+        capsys.readouterr()
+        return Outcome(sc.main([str(arg) for arg in args]), *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def jsonl(tmp_path):
+    def write(rows, name="data.jsonl"):
+        path = tmp_path / name
+        path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def pool(jsonl):
+    """A plain pool from "greedy:samples" strings. The gold answer is 1, and "-" abstains."""
+
+    def text(digit):
+        return "No idea." if digit == "-" else f"#### {digit}"
+
+    def write(*problems, name="pool.jsonl"):
+        rows = [
+            {"question": f"q{index}", "answer": "1", "greedy": text(votes[0])}
+            | {"completions": [text(digit) for digit in votes[2:]]}
+            for index, votes in enumerate(problems)
+        ]
+        return jsonl(rows, name)
+
+    return write
+
+
+@pytest.fixture
+def server():
+    with StandIn() as running:
+        yield running
+
+
+@pytest.fixture
+def run_args(server):
+    """Three problems and four samples from the stand-in server, into cache.jsonl."""
+    sizes = ["--limit", "3", "--samples", "4", "--trials", "5", "--resamples", "20"]
+    return ["run", "--base-url", server.url, "--send-seeds", "--out", "cache.jsonl", *sizes]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random model, by the name of its architecture."""
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(name="plain"):
+        if not (root / name).exists():
+            save_tiny_model(name, root / name)
+        return str(root / name)
+
+    return folder

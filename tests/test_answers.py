@@ -1,0 +1,140 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+import self_consistency as sc
+
+CASES = Path(__file__).with_name("data") / "extraction-cases.jsonl"
+OPTIONS = "Where is money kept?\n(A) a bank\n(B) library\n(C) St. Louis"
+
+
+@pytest.mark.parametrize("line", CASES.read_text().splitlines(), ids=lambda x: json.loads(x)["kind"])
+def test_kinds_of_ending(line):
+    case = json.loads(line)
+    assert sc.extract_answer(case["text"], finish=case.get("finish", "stop")) == case["expected"]
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        ("#### 2,400", "2400"),
+        ("#### $2400", "2400"),
+        ("#### 2400.00", "2400"),
+        ("#### 2.4e3", "2400"),
+        ("#### 1,20,000", "120000"),
+        ("#### -0.0", "0"),
+        ("#### 1/3", "0.333333"),
+        ("#### 0.33333333", "0.333333"),
+        ("#### 1/0", None),
+        ("#### " + "9" * 150, "9" * 150),
+        ("#### " + "9" * 300, None),
+        ("The answer is 3½ cups.", "3.5"),
+        (r"\boxed{-\dfrac{1}{4}}", "-0.25"),
+        (r"\boxed{2\frac{1}{2}}", "2.5"),
+        (r"$\boxed{#### 40,000}$ .", "40000"),
+        (r"\boxed{x = 12}", "12"),
+        ("The floor is 24 m^2", "24"),
+        ("The floor is 24 m².", "24"),
+        ("####\n18\n\nThat took 2 steps.", "18"),
+        ("#### Step 2: add\nThey have 9.", "9"),
+        ("#### 20\nWait, I slipped. The final answer is 22.", "22"),
+        ("The answer is 5, since 20 - 5 = 15.", "5"),
+        ("The answer is 3 boxes x 4 pens = 12 pens.", "12"),
+        ("Answer: 16 - 7 = 9 eggs. They fetch 9 * 2 = 18 dollars.", "18"),
+        ("**Final Answer**\n\n18\n\nIt took 2 steps.", "18"),
+        ("Final answer: she has 18 eggs.\nIt took 2 steps.", "18"),
+        ("<answer>7</answer> in 2 steps", "7"),
+        ("The answer is 40, or not.</think>It makes 45.", "45"),
+        ("Let me restate.\nQuestion: how many?\nThe answer is 6.", "6"),
+        ("The answer is 6.\nQuestion: and 4 * 2?\nThe answer is 8.", "6"),
+        ("So 22 are left.\n\nQ: And 4 * 2?\nA: The answer is 8.", "22"),
+        ("<think>Hmm.\nQ: is it 3?</think>The answer is 4.", "4"),
+    ],
+)
+def test_numbers(text, expected):
+    assert sc.extract_answer(text) == expected
+
+
+def test_an_unmarked_answer_is_not_a_number_repeated_from_the_question():
+    question = "What does she earn in 3 days?"
+    assert sc.extract_answer("She earns $60 in 3 days.", question=question) == "60"
+    assert sc.extract_answer("It is 9 - 6 = 3.", question=question) == "3"
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        ("#### 12", None),
+        ("#### 3.1", None),
+        ("The answer is 15 + 8", None),
+        ("The answer is 15 + ", None),
+        ("The answer is 12.", "12"),
+        ("The answer is 12 since we", "12"),
+        (r"So \boxed{12}", "12"),
+        (r"So \boxed{12", None),
+        ("So 22 are left.\n\nQ: And what is", "22"),
+    ],
+)
+def test_a_cut_off_reply_votes_only_for_a_whole_stated_answer(text, expected):
+    assert sc.extract_answer(text, finish="length") == expected
+
+
+@pytest.mark.parametrize(
+    "answer_type, text, expected",
+    [
+        ("choice", "So the answer is (b).", "B"),
+        ("choice", "#### C", "C"),
+        ("choice", "**Answer: B) library**", "B"),
+        ("choice", r"\boxed{\text{A}}", "A"),
+        ("choice", "The answer is option B because books.", "B"),
+        ("choice", "The answer is library.", "B"),
+        ("choice", "The answer is a bank.", "A"),
+        ("choice", "The answer is St. Louis.", "C"),
+        ("choice", "(A) is wrong. I would pick (C).", "C"),
+        ("choice", "B", "B"),
+        ("choice", "A vault is safest, I think.", None),
+        ("choice", "The answer is (x).", None),
+        ("yesno", "There is no doubt. The answer is yes.", "yes"),
+        ("yesno", "#### **No**", "no"),
+        ("yesno", "Answer: False", "no"),
+        ("yesno", "Yes, since no one flipped it.", "yes"),
+        ("yesno", "No one knows.", None),
+        ("yesno", "The answer is not clear.", None),
+        ("text", 'The answer is "Yajo".', "yajo"),
+        ("text", "#### The Nile\n\nI hope that helps.", "nile"),
+        ("text", "The answer is **New  York**, of course.", "new york"),
+        ("text", "Joined, they make **yajo**.", "yajo"),
+        ("text", "答えは東京です。", "東京"),
+        ("text", "#### 4.0", "4"),
+        ("text", "#### C++", "c++"),
+        ("text", "I am afraid that I cannot say.", None),
+    ],
+)
+def test_other_answer_types(answer_type, text, expected):
+    assert sc.extract_answer(text, answer_type, question=OPTIONS) == expected
+
+
+def test_a_prompts_own_label_starts_a_new_question():
+    label = sc.question_label(sc.Settings(prompt="問題：1+1\n答え：2\n\n問題：{question}\n答え："))
+    assert sc.before_new_question("四つ。\n\n問題：次", label) == "四つ。\n"
+
+
+@pytest.mark.parametrize("answer_type", sc.ANSWER_TYPES)
+def test_parsers_never_raise(answer_type):
+    pieces = [*"0159 .,/-−$={}()*\n\"'e:½٣²\x00\ud800", "####", r"\boxed{", r"\frac{", "<think>"]
+    pieces += ["</think>", "The answer is ", "Final answer:", "\nQ:", "yes", "(a)", "答えは"]
+    chance = random.Random(0)
+    for _ in range(3000):
+        text = "".join(chance.choices(pieces, k=chance.randrange(14)))
+        answer = sc.extract_answer(text, answer_type, chance.choice(["stop", "length"]), text)
+        assert answer is None or (isinstance(answer, str) and answer)
+
+
+@pytest.mark.parametrize("unit", ["7", "{", "#", " ", "1,", r"\boxed{", "answer:", "<think>", "\nQ"])
+def test_a_megabyte_of_one_thing_parses(unit):
+    """A quadratic pattern would never finish this."""
+    flood = unit * (10**6 // len(unit))
+    assert sc.extract_answer(flood + "</think>\n\n#### 5") == "5"
+    assert sc.extract_answer(flood) in (None, "1")

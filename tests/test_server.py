@@ -1,0 +1,162 @@
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from stand_in import by_seed, reply
+
+import self_consistency as sc
+
+ONE = ["--limit", 1, "--samples", 1, "--batch-size", 1]
+
+
+def stored():
+    return sc.load("cache.jsonl").completions
+
+
+def test_requests_carry_the_experiment(cli, server):
+    cli(
+        "run",
+        "--base-url",
+        server.url,
+        "--model",
+        "m",
+        *ONE,
+        "--top-k",
+        40,
+        "--extra",
+        '{"min_p": 0}',
+        "--out",
+        "c",
+    )
+    common = {"model": "m", "max_tokens": 1024, "min_p": 0, "messages": server.bodies[0]["messages"]}
+    assert server.bodies == [
+        common | {"temperature": 0},
+        common | {"temperature": 0.7, "top_p": 0.95, "top_k": 40},
+    ]
+    assert sc.load("c").settings["extra"] == {"min_p": 0}
+    assert "cannot set n" in cli("run", "--base-url", server.url, "--extra", '{"n": 4}').error
+
+
+def test_concurrency_is_full_and_bounded(cli, run_args, server):
+    full, slots = threading.Barrier(5), threading.Semaphore(5)
+
+    def respond(body):
+        if not slots.acquire(blocking=False):
+            return 400, {}
+        full.wait(30)
+        slots.release()
+        return by_seed(body)
+
+    server.respond = respond
+    assert cli(*run_args, "--batch-size", 5).status == 0
+    assert len({body["seed"] for body in server.bodies}) == len(server.bodies) == 15
+
+
+@pytest.mark.parametrize(
+    "fault", [(429, {}), (503, {}), {"choices": []}, reply("#### 1", finish="abort"), "slow"]
+)
+def test_a_passing_fault_is_retried(cli, run_args, server, fault):
+    def respond(body):
+        if len(server.requests) > 1:
+            return reply("#### 18")
+        return time.sleep(2) if fault == "slow" else fault
+
+    server.respond = respond
+    assert cli(*run_args, *ONE, "--timeout", 0.5).status == 0
+    assert [completion.text for completion in stored().values()] == ["#### 18"] * 2
+
+
+@pytest.mark.parametrize("fault", [(503, {"error": "busy"}), (400, {"error": "busy"}), {"error": "busy"}])
+def test_a_lasting_fault_stops_the_run_and_keeps_what_finished(cli, run_args, server, fault):
+    server.respond = lambda body: by_seed(body) if len(server.requests) <= 6 else fault
+    assert "busy" in cli(*run_args, "--batch-size", 1).error
+    assert len(stored()) == 6
+    server.respond = by_seed
+    assert cli(*run_args).status == 0 and len(stored()) == 15
+
+
+@pytest.mark.parametrize(
+    "sent, text, answer",
+    [
+        (reply(None), "", None),
+        (reply(None, "length", reasoning="The answer is 4."), "<think>The answer is 4.", None),
+        (reply("#### 5", reasoning_content="Is it 4?"), "<think>Is it 4?</think>#### 5", "5"),
+    ],
+)
+def test_null_content_and_reasoning_fields(cli, run_args, server, sent, text, answer):
+    server.respond = lambda body: sent
+    assert cli(*run_args, *ONE, "--json").json["per_problem"][0]["answers"] == [answer]
+    assert stored()[0, 0].text == text
+
+
+def test_raw_requests_stop_at_a_new_question_but_not_inside_think(cli, run_args, server):
+    whole = "<think>Hmm.\nQ: four?</think>The answer is 5.\nQ: next"
+
+    def respond(body):
+        rest = whole[len(body["prompt"].rpartition("\nA:")[2]) :]
+        text = rest.partition(body["stop"][0])[0] if "stop" in body else rest
+        return {"choices": [{"text": text, "finish_reason": "stop"}], "usage": {"completion_tokens": 4}}
+
+    server.respond = respond
+    cli(*run_args, *ONE, "--raw")
+    assert {path for path, _, _ in server.requests} == {"/v1/completions"}
+    assert stored()[0, 0] == (whole.removesuffix("\nQ: next"), 8, None, "stop")
+
+
+def test_nothing_from_the_environment_is_sent_unasked(cli, run_args, server, monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "hunter2")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Token: hunter2\nAuthorization: hunter2")
+    assert cli(*run_args, *ONE).status == 0
+    assert not any(
+        "hunter2" in str(headers) or "Authorization" in headers for _, headers, _ in server.requests
+    )
+
+
+@pytest.mark.parametrize("way", ["key", "password", "query"])
+def test_secrets_reach_the_server_and_nothing_else(cli, run_args, server, monkeypatch, way):
+    monkeypatch.setenv("MY_KEY", "hunter2")
+    flags, sent = {
+        "key": (["--api-key-env", "MY_KEY"], "Bearer hunter2"),
+        "password": (["--base-url", server.url.replace("//", "//me:hunter2@")], "Basic bWU6aHVudGVyMg=="),
+        "query": (["--base-url", server.url + "?key=hunter2"], "/v1/chat/completions?key=hunter2"),
+    }[way]
+    server.respond = lambda body: (401, {"error": f"{sent} hunter2"})
+    seen = cli(*run_args, *ONE, *flags).error + Path("cache.jsonl").read_text()
+    path, headers, _ = server.requests[0]
+    assert sent in (path, headers["Authorization"])
+    assert "401" in seen and "hunter2" not in seen and "bWU6" not in seen
+
+
+def test_a_key_typed_in_the_wrong_place_is_not_echoed(cli, run_args):
+    for flags in (["--api-key-env", "hunter2"], ["--api-key", "hunter2"], ["--base-url", "me:hunter2@host"]):
+        assert "hunter2" not in cli(*run_args, *flags).error
+
+
+def test_a_real_mlx_lm_server_agrees_with_the_decoder(cli, tiny):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "mlx_lm", "server", "--model", tiny(), "--port", str(port)]
+    run = ["run", "--model", tiny(), "--limit", 2, "--samples", 4, "--max-tokens", 12]
+    with open("server.log", "w") as log, subprocess.Popen(command, stderr=log) as process:
+        try:
+            while "Starting httpd" not in Path("server.log").read_text():
+                assert process.poll() is None, Path("server.log").read_text()
+                time.sleep(0.05)
+            flags = ["--base-url", f"http://127.0.0.1:{port}/v1", "--extra", '{"logprobs": true}']
+            assert cli(*run, *flags, "--out", "cache.jsonl", "--json").json["identical"] == 0
+        finally:
+            process.kill()
+    cli(*run, "--out", "local.jsonl")
+    for problem in range(2):
+        served, local = stored()[problem, None], sc.load("local.jsonl").completions[problem, None]
+        assert (served.text.strip(), served.tokens, served.finish) == (
+            local.text.strip(),
+            local.tokens,
+            local.finish,
+        )
+        assert served.logprob == pytest.approx(local.logprob, abs=1e-2)
