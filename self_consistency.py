@@ -202,17 +202,17 @@ NUMBER = re.compile(
         (?: (?:\ (?P<part>\d{1,9}))? \ ?/\ ? (?P<divisor>\d{1,40}(?:\.\d{1,40})?) )?""",
     re.VERBOSE | re.ASCII,
 )
+# What introduces an answer. Each branch opens with a literal, which lets the search skip ahead.
 STATEMENT = re.compile(
-    r"""\\boxed\ ?(?=\{(?P<boxed>(?:[^{}]|\{(?:[^{}]|\{[^{}]{0,80}\}){0,80}\}){1,200})\})
-      | (?: \#\#\#\#(?!\#) (?!\ ?\**(?:Step\b | \d\d?[.):]\**\ \**[^\W\d]))  # but not a heading
-          | [Aa](?:nswer|NSWER) (?:\ to\ th[\w ]{1,20}?)?
-            (?: \ (?:is|would\ be|will\ be)\b[*\ ]{0,3}:? | [*"\ ]{0,3}: | >
-              | (?<=[Ff]inal\ [Aa]nswer)\**(?=\ *\n) )
-          | 答えは | 答え: | 答案[是:] | 정답은 | 정답: )
-        (?=[\s*$]{0,20}?(?P<rest>[^\s*][^\n]{0,200}))""",
+    r"""(?: \\boxed\ ?(?=\{(?P<boxed>(?:[^{}]|\{(?:[^{}]|\{[^{}]{0,80}\}){0,80}\}){1,200})\})
+          | \#\#\#\#(?!\#) (?!\ ?\**(?:Step\b | \d\d?[.):]\**\ \**[^\W\d]))  # but not a heading
+          | ANSWER\**: | 答えは | 答え: | 答案[是:] | 정답[은:]
+          | swer (?<=[Aa]nswer) (?P<final>(?<=[Ff]inal\ .nswer) | (?=":))? (?:\ to\ th[\w ]{1,20}?)?
+            (?: \ (?:is|would\ be|will\ be)\b[*\ ]{0,3}:? | [*"\ ]{0,3}: | > | (?(final)\**(?=\ *\n)|(?!)) )
+        ) (?=[\s*$]{0,20}?(?P<rest>[^\s*][^\n]{0,200}))""",
     re.VERBOSE,
 )
-SENTENCE_END = re.compile(r"(?<=\w\w\w)[.!?]\s|(?<=[\d)*])[.!?]\s|[\n。]")
+SENTENCE_END = re.compile(r"[.!?](?:(?<=\w\w\w.)|(?<=[\d)*].))\s|[\n。]")  # not the dot of "St. Louis"
 SUM = re.compile(r"[^\d=,.;]{0,20}?(?:[-+*/×÷]|\bx\b|\\times|\\cdot|\\div)[ $(]{0,3}\d|[ %]{0,2}=")
 OPTION = re.compile(r"(?:^|\s|\\n)\(?([A-Za-z])[).:] ?((?:(?!\\n).){0,300})", re.MULTILINE)
 
@@ -221,6 +221,8 @@ def number_value(found: re.Match[str]) -> str | None:
     """A plain decimal: exact for an integer, to six places otherwise."""
     if len(found["digits"]) > 150 or float(found["divisor"] or 1) == 0:
         return None
+    if found[0].isdigit():
+        return str(int(found[0]))
     value = Fraction(found["digits"].replace(",", "") + (found["exponent"] or ""))
     divisor = Fraction(found["divisor"] or 1)
     value = value + int(found["part"]) / divisor if found["part"] else value / divisor
@@ -260,7 +262,7 @@ def closing_number(text: str, question: str) -> str | None:
 
 
 def last_sentence(text: str) -> str:
-    return SENTENCE_END.split(text.rstrip())[-1]
+    return SENTENCE_END.split(text.rstrip().rpartition("\n")[2])[-1]
 
 
 def stated_text(statement: str, question: str) -> str | None:
@@ -286,7 +288,8 @@ def closing_text(text: str, question: str) -> str | None:
 def stated_choice(statement: str, question: str) -> str | None:
     """A letter, or the exact words of one of the question's options."""
     label = r"\(([A-Za-z])\)|([A-Za-z])(?:[).:,*}\]>\"]|\s*$| [-(])|([B-H])\b"
-    found = re.match(rf"(?:[Oo]ption |[Cc]hoice )?(?:{label})", statement.lstrip(MARKUP + "$"))
+    hedge = r",? (?:or |and )?\([A-Za-z]\)"
+    found = re.match(rf"(?:[Oo]ption |[Cc]hoice )?(?:{label})(?!{hedge})", statement.lstrip(MARKUP + "$"))
     options = {plain_text(text): letter.upper() for letter, text in OPTION.findall(question)}
     if found and (letter := "".join(found.groups("")).upper()) in [*LETTERS[:10], *options.values()]:
         return letter
@@ -294,11 +297,13 @@ def stated_choice(statement: str, question: str) -> str | None:
 
 
 def closing_choice(text: str, question: str) -> str | None:
-    sentence = last_sentence(text)
-    named = re.findall(
-        r"(?:(?<!\w)\(|\*\*|[Oo]ption |[Cc]hoice )([A-J]|[a-j](?=\)))(?!\w| [a-z]+\*)", sentence
-    )
-    return named[-1].upper() if named else stated_choice(sentence[:300], question)
+    """The one option named inside the last sentence, or a reply that is only an option."""
+    sentence = last_sentence(text).strip()
+    mention = r"(?:(?<=\s)\(|\*\*|[Oo]ption |[Cc]hoice )([A-J]|[a-j](?=\)))(?!\w| [a-z]+\*)"
+    if named := set(re.findall(mention, sentence)):
+        return named.pop().upper() if len(named) == 1 else None
+    alone = sentence == text.strip() or len(sentence) <= 4
+    return stated_choice(sentence[:300], question) if alone else None
 
 
 def stated_yes_or_no(statement: str, question: str) -> str | None:
@@ -327,16 +332,21 @@ ANSWER_TYPES = {
 }
 
 
+@cache
+def label_pattern(label: str) -> re.Pattern[str]:
+    """Matches a <think> block, so as to pass over it, or a label at the start of a line."""
+    labels = rf"(?P<sure>{re.escape(label)}|Q:)|(?:Question|Problem|Human|User)(?: \d{{1,3}})?:"
+    return re.compile(rf"<think>.*?(?:</think>|\Z)|\n[ *]{{0,4}}(?:{labels})", re.DOTALL)
+
+
 def before_new_question(text: str, label: str = "Q:") -> str:
     """Cut a reply where it starts a question of its own, unless that is inside <think>.
 
     A line that opens with `label` always does. One that opens with a word like "Question:"
     may only restate the problem, so it counts only straight after an answer.
     """
-    labels = rf"(?P<sure>{re.escape(label)}|Q:)|(?:Question|Problem|Human|User)(?: \d{{1,3}})?:"
-    pattern = re.compile(rf"<think>.*?(?:</think>|\Z)|\n[ *]{{0,4}}(?:{labels})", re.DOTALL)
     start = len(text) - len(text.lstrip()) if "<think>" in text else max(0, text.find("</think>"))
-    for found in pattern.finditer(text, start):
+    for found in label_pattern(label).finditer(text, start):
         previous = text[max(0, found.start() - 200) : found.start()].rstrip().rpartition("\n")[2]
         follows_prose = found["sure"] and previous and not previous.endswith(":")
         if found[0][0] == "\n" and (
@@ -370,8 +380,8 @@ def extract_answer(
         if answer := reader.stated(found["boxed"] or found["rest"], question):
             return answer
     for found in reversed(statements):  # "Final answer: she pays $18 for 3 days."
-        final = reply[max(0, found.start() - 6) : found.start()].lower().endswith(("final ", '"'))
-        complete = found["boxed"] or (final and not (cut_off and found.end("rest") == len(reply)))
+        whole_line = not cut_off or found.end("rest") < len(reply)
+        complete = found["boxed"] or (found["final"] is not None and whole_line)
         if complete and (answer := reader.closing(found["boxed"] or found["rest"], question)):
             return answer
     return None if cut_off else reader.closing(reply, question)
@@ -396,7 +406,9 @@ class Record(NamedTuple):
     def get(self, path: str) -> Any:
         """The value at a dotted path, in any letter case; None if there is none."""
         value: Any = self.content
-        for name in [path] if path in value else path.strip().split("."):
+        if path in value:
+            return value[path]
+        for name in path.strip().split("."):
             if not isinstance(value, dict):
                 return None
             alike = (value[key] for key in value if key.strip().casefold() == name.casefold())
@@ -792,7 +804,8 @@ def attention(
     from mlx_lm.models.base import scaled_dot_product_attention
 
     if not isinstance(cache, CohortCache):
-        return scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
+        usual: mx.array = scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
+        return usual
     if mask is not cache.MASK or sinks is not None:
         raise TypeError("cohorts take no mask and no attention sinks")
     return mx.concatenate([cohort.attend(queries[rows], scale) for cohort, rows in cache.spans()])
@@ -1453,7 +1466,7 @@ def default_path(settings: Json, data: Path, first: Problem) -> Path:
 
 ABSTAIN, GOLD = 0, 1
 THRESHOLDS = (0.8, 0.9, 0.95, 0.99)
-CHUNK = 2**19  # array elements in work at once, which keeps memory flat
+CHUNK = 2**16  # array elements in work at once, which keeps memory flat
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
@@ -1542,7 +1555,7 @@ def samples_to_stop(first: Ints, second: Ints, threshold: float, pool: int) -> I
     lacking = votes_to_stop(threshold, pool)[second] - first
     stops = lacking <= 0
     soonest = np.minimum(pool, len(first) - 1 + lacking[-1])
-    return np.where(stops.any(axis=0), stops.argmax(axis=0), soonest)
+    return np.asarray(np.where(stops.any(axis=0), stops.argmax(axis=0), soonest))
 
 
 def replay(
@@ -2191,18 +2204,20 @@ def fill(run: Run, plan: Plan, sampler: Decoder | Server) -> Finished:
     problems = plan.limit or len(run.problems)
     queue = deque(request for problem in range(problems) for request in missing(run, problem, plan))
     pending = Counter(request.problem for request in queue)
-    tokens, started = 0, time.monotonic()
-    layout = "{desc} |{bar}| {elapsed}, {remaining} left"
+    tokens, started, asked = 0, time.monotonic(), len(queue)
     pause = 0.5 if sys.stderr.isatty() else 60  # seconds between updates; a log needs few
-    with tqdm(
-        total=len(queue), bar_format=layout, smoothing=0, miniters=0, mininterval=pause, maxinterval=pause
-    ) as bar:
+    with tqdm(total=1, bar_format="{desc} |{bar}|", miniters=0, mininterval=pause, maxinterval=pause) as bar:
 
         def tick(new_tokens: int) -> None:
             nonlocal tokens
             tokens += new_tokens
-            speed = tokens / max(1e-3, time.monotonic() - started)
-            bar.desc = f"{problems - len(pending)}/{problems} problems, {speed:,.0f} tokens/s"
+            elapsed = max(1e-3, time.monotonic() - started)
+            # Until completions finish, the token limit is the only measure of progress.
+            share = max(1 - pending.total() / asked, tokens / (asked * sampler.settings.max_tokens))
+            left = tqdm.format_interval(max(0, elapsed / share - elapsed)) if share else "?"
+            speed = f"{tokens / elapsed:,.0f} tokens/s"
+            bar.desc = f"{problems - len(pending)}/{problems} problems, {speed}, {left} left"
+            bar.n = min(1, share)
             bar.update(0)
 
         for request, completion in sampler.generate(queue, tick):
@@ -2214,8 +2229,7 @@ def fill(run: Run, plan: Plan, sampler: Decoder | Server) -> Finished:
                 more = missing(run, request.problem, plan)
                 queue.extendleft(reversed(more))
                 pending.update(request.problem for request in more)
-                bar.total = (bar.total or 0) + len(more)
-            bar.update()
+                asked += len(more)
         tick(0)
 
 
