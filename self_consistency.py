@@ -16,6 +16,7 @@ import codecs
 import copy
 import ctypes
 import hashlib
+import io
 import json
 import math
 import os
@@ -184,8 +185,9 @@ LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 MARKUP = " \t*_`\"'“”‘’<>[]{}"
 COLON = re.compile("[:：]")
 
-# Other spellings of the same characters: full-width forms, the minus sign, and "½".
-SPELLINGS = {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)} | {ord("−"): "-"}
+# Other spellings of the same characters: full-width forms, the minus sign, spaces, and "½".
+SPELLINGS = {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
+SPELLINGS |= {ord("−"): "-"} | dict.fromkeys(map(ord, "\xa0\u2009\u202f"), " ")
 SPELLINGS |= {ord(c): " " + unicodedata.normalize("NFKC", c).replace("⁄", "/") for c in "¼½¾⅓⅔⅛"}
 # LaTeX spacing and wrappers, the 2 of "m^2", and a placeholder copied from a prompt.
 NOISE = re.compile(
@@ -196,7 +198,7 @@ NOISE = re.compile(
 FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.,]{1,40})\}\{([\d.,]{1,40})\}")
 NUMBER = re.compile(
     r"""(?P<minus>(?<![\w)%])(?<!\d\ )[-–])? [$€£¥₹]?
-        (?P<digits> (?: (?:\d{1,3}(?:,\d{3})+ | \d\d?(?:,\d\d){1,9},\d{3})(?!\d) | \d+ )(?:\.\d+)?
+        (?P<digits> (?: (?:\d{1,3}(?:[,\ ]\d{3})+ | \d\d?(?:,\d\d){1,9},\d{3})(?!\d) | \d+ )(?:\.\d+)?
                   | (?<![\w.])\.\d+ )
         (?P<exponent>e[-+]?\d\d?\b)?
         (?: (?:\ (?P<part>\d{1,9}))? \ ?/\ ? (?P<divisor>\d{1,40}(?:\.\d{1,40})?) )?""",
@@ -223,7 +225,7 @@ def number_value(found: re.Match[str]) -> str | None:
         return None
     if found[0].isdigit():
         return str(int(found[0]))
-    value = Fraction(found["digits"].replace(",", "") + (found["exponent"] or ""))
+    value = Fraction(re.sub("[, ]", "", found["digits"]) + (found["exponent"] or ""))
     divisor = Fraction(found["divisor"] or 1)
     value = value + int(found["part"]) / divisor if found["part"] else value / divisor
     whole, millionths = divmod(round(value * 10**6), 10**6)
@@ -458,10 +460,11 @@ def read_records(path: Path, data: bytes, question_field: str = "question") -> l
         if data.startswith(magic):
             raise UserError(f"{path} is {name}: convert it to JSON Lines or JSON")
     text = decode(path, data)
-    if (first := text.lstrip()[:1]) not in ("{", "["):
-        name = path.suffix[1:].upper() if "json" not in path.suffix.lower() else ""
-        found = f"is {name or 'CSV or other text'}, not JSON Lines or JSON" if first else "is empty"
-        raise UserError(f"{path} {found}")
+    if not (start := text.lstrip()[:30]):
+        raise UserError(f"{path} is empty")
+    if start[0] not in "{[":
+        name = "json" not in path.suffix.lower() and path.suffix[1:].upper() or "CSV or other text"
+        raise UserError(f"{path} is {name}, not JSON Lines or JSON: it starts with {start!r}")
     if max(map(len, text.split("\n"))) > MAX_LINE:
         raise UserError(f"{path} has a line of more than {MAX_LINE:,} characters")
     try:
@@ -1272,17 +1275,18 @@ class Run:
 
 def read_completion(record: Record) -> Completion:
     text, tokens, logprob, finish = (record.get(name) for name in Completion._fields)
+    finish = str(finish or "stop").strip().lower()
     checks = {
         "'text' must be a string": isinstance(text, str),
         "'tokens' must be a count": tokens is None or (type(tokens) in (int, float) and 0 <= tokens < 1e9),
         "'logprob' must be a number up to 0": logprob is None
         or (type(logprob) in (int, float) and -1e300 < logprob < 1e-3),
-        "'finish' must be stop or length": finish in (None, "stop", "length"),
+        "'finish' must be stop or length": finish in ("stop", "length"),
     }
     for message, passed in checks.items():
         if not passed:
             raise record.error(f"a completion's {message}")
-    return Completion(text, None if tokens is None else int(tokens), logprob, finish or "stop")
+    return Completion(text, None if tokens is None else int(tokens), logprob, finish)
 
 
 def read_pool(name: str, records: Sequence[Record], layout: Layout) -> Run:
@@ -1314,7 +1318,9 @@ def read_cache(name: str, records: Sequence[Record]) -> Run:
             f"{FORMAT_VERSION}: upgrade self-consistency"
         )
     settings = header.get("settings")
-    if not isinstance(settings, dict) or str(settings.get("answer_type")) not in ANSWER_TYPES:
+    numbers = [header.get(f"settings.{name}") for name in ("temperature", "top_p", "top_k", "max_tokens")]
+    readable = header.get("settings.model") and str(header.get("settings.answer_type")) in ANSWER_TYPES
+    if not readable or not all(isinstance(number, int | float) for number in numbers):
         raise header.error("the cache's settings are damaged")
     run, seconds = Run(name, settings["answer_type"], settings=settings), 0.0
     for record in records[1:]:
@@ -1350,7 +1356,7 @@ def without_torn_line(data: bytes) -> bytes:
     """A cache, less a last line that a crash or a running writer has left incomplete."""
     last_line = data.rfind(b"\n") + 1
     try:
-        json.loads(data[last_line:])
+        json.JSONDecoder().raw_decode(data[last_line:].decode("utf-8-sig", "replace"))
     except (ValueError, RecursionError):
         return data[:last_line]
     return data
@@ -2353,7 +2359,7 @@ def make_parser() -> Parser:
 
 def read_prompt(name: str) -> str:
     """The newline that editors add at the end would change what a base model writes next."""
-    return decode(Path(name), Path(name).read_bytes()).replace("\r\n", "\n").rstrip("\n")
+    return re.sub("\r\n?", "\n", decode(Path(name), Path(name).read_bytes())).rstrip()
 
 
 def newest_result() -> Path:
@@ -2402,6 +2408,8 @@ def execute(args: argparse.Namespace) -> tuple[Json, Callable[[Json], str]]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         args = make_parser().parse_args(argv)
         result, format_text = execute(args)

@@ -93,6 +93,14 @@ def test_any_prefix_resumes(cli, run_args, server):
         assert len(server.requests) == 15 - len(whole)
 
 
+@pytest.mark.parametrize("newline, encoding", [("\r\n", "utf-8-sig"), ("\r", "utf-8")])
+def test_a_cache_saved_by_an_editor_resumes_whole(cli, run_args, server, newline, encoding):
+    cli(*run_args)
+    CACHE.write_text(CACHE.read_text().rstrip(), encoding, newline=newline)
+    cli(*run_args, "--samples", 5)
+    assert len(stored()) == len(server.requests) == 18
+
+
 def test_an_unfinished_run_is_analysed_on_its_finished_problems(cli, run_args):
     cli(*run_args, "--batch-size", 1)
     CACHE.write_bytes(CACHE.read_bytes()[:-20])
@@ -132,6 +140,7 @@ def test_damage_is_reported_with_its_line_and_left_alone(cli, run_args, damage):
     [
         ("my notes", "not a cache"),
         ("\n", "not a cache"),
+        ('{"format": "self-consistency", "version": 1, "settings": {}}\n', "line 1: the cache's settings"),
         ('{"question": "q", "answer": 1, "completions": ["1"]}\n', "not a cache"),
         ('{"format": "self-consistency", "version": 2}\n{"torn', "upgrade"),
     ],
