@@ -208,7 +208,7 @@ NUMBER = re.compile(
 STATEMENT = re.compile(
     r"""(?: \\boxed\ ?(?=\{(?P<boxed>(?:[^{}]|\{(?:[^{}]|\{[^{}]{0,80}\}){0,80}\}){1,200})\})
           | \#\#\#\#(?!\#) (?!\ ?\**(?:Step\b | \d\d?[.):]\**\ \**[^\W\d]))  # but not a heading
-          | ANSWER\**: | 答えは | 答え: | 答案[是:] | 정답[은:]
+          | ANSWER\**: | final\ number\ is:? | 答えは | 答え: | 答案[是:] | 정답[은:]
           | swer (?<=[Aa]nswer) (?P<final>(?<=[Ff]inal\ .nswer) | (?=":))? (?:\ to\ th[\w ]{1,20}?)?
             (?: \ (?:is|would\ be|will\ be)\b[*\ ]{0,3}:? | [*"\ ]{0,3}: | > | (?(final)\**(?=\ *\n)|(?!)) )
         ) (?=[\s*$]{0,20}?(?P<rest>[^\s*][^\n]{0,200}))""",
@@ -2143,7 +2143,7 @@ def new_figure(path: str | Path) -> Any:
         from matplotlib.figure import Figure
     except ImportError:
         raise missing_extra("--plot", "plot") from None
-    return Figure(figsize=(9, 3.8), dpi=200, layout="constrained")
+    return Figure(figsize=(10, 3.8), dpi=200, layout="constrained")
 
 
 def plot(result: Json, path: str | Path) -> None:
@@ -2165,16 +2165,18 @@ def plot(result: Json, path: str | Path) -> None:
             axes.axhline(100 * result["greedy"]["accuracy"], color="0.35", linestyle="--", label="greedy")
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", alpha=0.25)
+        axes.locator_params(axis="x", integer=True, nbins=6, steps=[1, 2, 5, 10])
     by_n.plot(ns, passes, "s:", color="#009E73", markersize=4, label="pass@N")
     for stop, marker in zip(result["stopping"], "v^Ds", strict=True):
         spent = per_sample * (stop["token_share"] * result["pool"] if in_tokens else stop["samples"])
         label = f"early stop at {stop['threshold']:.2f}"
         by_cost.plot(spent, 100 * stop["accuracy"], marker, color="#D55E00", fillstyle="none", label=label)
     by_n.set(xlabel="Samples in the vote, N", ylabel="Accuracy, %", xlim=(0, None))
-    by_n.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10])
     by_cost.set(xlabel="Generated tokens per problem" if in_tokens else "Samples per problem", xlim=(0, None))
-    by_n.legend(frameon=False, fontsize="small")
-    by_cost.legend(handles=by_cost.lines[-len(THRESHOLDS) :], frameon=False, fontsize="small")
+    handles = {
+        handle.get_label(): handle for axes in figure.axes for handle in axes.get_legend_handles_labels()[0]
+    }
+    figure.legend(handles=handles.values(), loc="outside right center", frameon=False, fontsize="small")
     planned = f" of {problems + result['unfinished']}" if result["unfinished"] else ""
     figure.suptitle(printable(f"{title(result)}, {problems}{planned} problems"), parse_math=False)
     figure.savefig(path)

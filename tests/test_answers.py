@@ -73,6 +73,7 @@ def test_an_unmarked_answer_is_not_a_number_repeated_from_the_question():
         ("The answer is 15 + 8", None),
         ("The answer is 15 + ", None),
         ("The answer is 12.", "12"),
+        ("The final number is 12.\nLet me", "12"),
         ("The answer is 12 since we", "12"),
         (r"So \boxed{12}", "12"),
         (r"So \boxed{12", None),
