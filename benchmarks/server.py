@@ -24,8 +24,9 @@ def main() -> None:
     args = parser.parse_args()
     settings = sc.Settings(args.model, max_tokens=args.max_tokens, base_url=args.url)
     with tempfile.TemporaryDirectory() as folder:
-        plan, out = sc.Plan(limit=args.problems), Path(folder, "run.jsonl")
-        run, _ = sc.generate(settings, plan, out=out, runtime=sc.Runtime(args.batch_size))
+        plan, runtime = sc.Plan(limit=args.problems), sc.Runtime(args.batch_size)
+        for name in ("warm-up", "timed"):  # or only the second contender would find its prompts cached
+            run, _ = sc.generate(settings, plan, out=Path(folder, name), runtime=runtime)
     ours = sum(completion.tokens or 0 for completion in run.completions.values()) / (run.seconds or 0)
 
     client, template = openai.OpenAI(base_url=args.url, api_key="none"), sc.resolve_prompt(settings, "number")
