@@ -993,7 +993,7 @@ class Decoder:
         step = partial(self.model, cache=self.replicate(self.trace(2)[0], rows, use_cohorts))
         try:  # compiling forbids a model to look at values
             (mx.compile(step) if run_ahead else step)(mx.zeros((rows, 1), mx.int32))
-        except (TypeError, AttributeError, ValueError):
+        except Exception:  # each model fails in its own way
             return False
         return True
 
