@@ -376,7 +376,7 @@ def extract_answer(
             r"(?:[\d$ ,./+*×=-]*(?:[\d,]| ?[+×=/-] ?| \* ?)|[A-Za-z]+)\Z", "", reply[-100:]
         )
     statements = deque(STATEMENT.finditer(reply), maxlen=100)
-    if re.match(r"[\s*]*Answer:[^\n=]{0,80}=", reply):  # this label opens the working
+    if statements and re.match(r"[\s*]*Answer:[^\n=]{0,80}=", reply):  # this label opens the working
         statements.popleft()
     for found in reversed(statements):
         if answer := reader.stated(found["boxed"] or found["rest"], question):
