@@ -591,6 +591,11 @@ def resolve_prompt(settings: Settings, answer_type: str) -> str:
     return f"Solve this problem step by step. On the last line, write #### and then {ending}.\n\n{body}"
 
 
+def fill_prompt(template: str, question: str) -> str:
+    """Not str.format, so that other braces, as in \\boxed{}, stay as they are."""
+    return template.replace("{question}", question)
+
+
 def question_label(settings: Settings) -> str:
     """How the prompt introduces a question, and so how a base model will start the next."""
     found = re.search(r"(?m)^(\S.{0,30}[:：])\s*\{question\}", settings.prompt or "")
@@ -1430,12 +1435,15 @@ class CacheWriter:
         for index, (question, gold) in list(enumerate(self.run.problems))[self.stored_problems :]:
             self.append({"id": index, "question": question, "answer": gold})
         self.append({"plan": asdict(plan), **environment})
+        self.run.plans.append(plan)
         self.clock = time.monotonic()
 
     def add(self, request: Request, completion: Completion) -> None:
         """Each line holds the time since the one before, so the sum survives any interruption."""
         previous, self.clock = self.clock, time.monotonic()
-        self.append(request._asdict() | completion._asdict() | {"seconds": round(self.clock - previous, 4)})
+        seconds = round(self.clock - previous, 4)
+        self.append(request._asdict() | completion._asdict() | {"seconds": seconds})
+        self.run.seconds = (self.run.seconds or 0.0) + seconds
 
 
 @contextmanager
@@ -2188,7 +2196,7 @@ def plot(result: Json, path: str | Path) -> None:
 
 
 def make_sampler(settings: Settings, runtime: Runtime, problems: Sequence[Problem]) -> Decoder | Server:
-    prompts = [str(settings.prompt).replace("{question}", problem.question) for problem in problems]
+    prompts = [fill_prompt(str(settings.prompt), problem.question) for problem in problems]
     if settings.base_url:
         return Server(settings, runtime, prompts)
     if settings.extra or settings.send_seeds or runtime.api_key_env:
@@ -2212,7 +2220,7 @@ def fill(run: Run, plan: Plan, sampler: Decoder | Server) -> Finished:
     problems = plan.limit or len(run.problems)
     queue = deque(request for problem in range(problems) for request in missing(run, problem, plan))
     pending = Counter(request.problem for request in queue)
-    tokens, started, asked = 0, time.monotonic(), len(queue)
+    tokens, started, asked, stored = 0, time.monotonic(), len(queue), len(run.completions)
     pause = 0.5 if sys.stderr.isatty() else 60  # seconds between updates; a log needs few
     with tqdm(total=1, bar_format="{desc} |{bar}|", miniters=0, mininterval=pause, maxinterval=pause) as bar:
 
@@ -2221,7 +2229,9 @@ def fill(run: Run, plan: Plan, sampler: Decoder | Server) -> Finished:
             tokens += new_tokens
             elapsed = max(1e-3, time.monotonic() - started)
             # Until completions finish, the token limit is the only measure of progress.
-            share = max(1 - pending.total() / asked, tokens / (asked * sampler.settings.max_tokens))
+            share = max(
+                (len(run.completions) - stored) / asked, tokens / (asked * sampler.settings.max_tokens)
+            )
             left = tqdm.format_interval(max(0, elapsed / share - elapsed)) if share else "?"
             speed = f"{tokens / elapsed:,.0f} tokens/s"
             bar.desc = f"{problems - len(pending)}/{problems} problems, {speed}, {left} left"
@@ -2286,7 +2296,7 @@ def generate(
             f"cannot write {path}: {error.strerror or error}. What had finished is kept: "
             "mend that, then run the same command to go on"
         ) from error
-    return load(path), plan
+    return run, plan
 
 
 def ask(

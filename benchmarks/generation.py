@@ -47,7 +47,7 @@ def load_peer(job: Job) -> tuple[Any, Any, list[list[int]], sc.Json]:
     sc.read_weights(model)
     records = sc.read_records(sc.BUNDLED_PROBLEMS, sc.BUNDLED_PROBLEMS.read_bytes())
     template = sc.resolve_prompt(settings, "number")
-    texts = [template.replace("{question}", r.get("question")) for r in records[: job.problems]]
+    texts = [sc.fill_prompt(template, r.get("question")) for r in records[: job.problems]]
     sampler = make_sampler(settings.temperature, settings.top_p)
     prompts = [sc.encode_prompt(tokenizer, text, raw=False) for text in texts]
     return model, tokenizer, prompts, {"max_tokens": settings.max_tokens, "sampler": sampler}

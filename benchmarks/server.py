@@ -32,7 +32,7 @@ def main() -> None:
     client, template = openai.OpenAI(base_url=args.url, api_key="none"), sc.resolve_prompt(settings, "number")
 
     def fetch(request: sc.Request) -> int:
-        prompt = template.replace("{question}", run.problems[request.problem].question)
+        prompt = sc.fill_prompt(template, run.problems[request.problem].question)
         reply = client.chat.completions.create(
             model=args.model,
             messages=[{"role": "user", "content": prompt}],
