@@ -33,7 +33,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from fractions import Fraction
 from functools import cache, partial
-from itertools import takewhile
+from itertools import chain, cycle, takewhile
 from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, NoReturn, TypeVar
@@ -712,6 +712,8 @@ def draw_batch(
 
 # ---- Attention without padding -------------------------------------------------------
 
+GROWTH = 64  # tokens by which a cohort's arrays grow
+
 
 class Cohort:
     """One layer's keys and values for the rows of one problem that started together.
@@ -726,7 +728,7 @@ class Cohort:
 
         self.rows = rows
         self.own = KVCache()  # [rows, kv heads, tokens, head size]
-        self.own.step = 64
+        self.own.step = GROWTH
         prompt = prefilled.keys_and_values()  # [1, kv heads, prompt tokens, head size]
         self.prompt = [x.squeeze(0) for x in prompt] if share_prompt else None
         self.shared_length = prefilled.offset if share_prompt else 0
@@ -783,6 +785,10 @@ class CohortCache:
         lengths = [cohort.shared_length + cohort.own.offset for cohort in self.cohorts]
         return mx.array(np.repeat(lengths, [cohort.rows for cohort in self.cohorts]), mx.int32)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(cohort.own.nbytes for cohort in self.cohorts)
+
     def make_mask(self, _length: int, window_size: int | None = None, **_: Any) -> object:
         return None if window_size else self.MASK
 
@@ -798,10 +804,19 @@ class CohortCache:
         """Keep these rows. Only a cohort that loses some is copied."""
         for cohort, rows in self.spans():
             kept = [row - rows.start for row in keep if rows.start <= row < rows.stop]
-            if 0 < len(kept) < cohort.rows:
+            if 0 < len(kept) < cohort.rows and not cohort.own.empty():
                 cohort.own.keys, cohort.own.values = cohort.own.keys[kept], cohort.own.values[kept]
             cohort.rows = len(kept)
         self.cohorts = [cohort for cohort in self.cohorts if cohort.rows]
+
+
+@cache
+def attention_streams() -> list[mx.Stream]:
+    """A CPU stream is one thread, and attention's products are too small for BLAS to spread."""
+    import mlx.core as mx
+
+    device = mx.default_device()
+    return [mx.default_stream(device), *([mx.new_stream(device)] if device == mx.cpu else [])]
 
 
 def attention(
@@ -816,7 +831,11 @@ def attention(
         return usual
     if mask is not cache.MASK or sinks is not None:
         raise TypeError("cohorts take no mask and no attention sinks")
-    return mx.concatenate([cohort.attend(queries[rows], scale) for cohort, rows in cache.spans()])
+    mixed = []
+    for (cohort, rows), stream in zip(cache.spans(), cycle(attention_streams()), strict=False):
+        with mx.stream(stream):
+            mixed.append(cohort.attend(queries[rows], scale))
+    return mx.concatenate(mixed)
 
 
 def swiglu(gate: mx.array, x: mx.array) -> mx.array:
@@ -829,6 +848,7 @@ def swiglu(gate: mx.array, x: mx.array) -> mx.array:
 # ---- The MLX decoder -----------------------------------------------------------------
 
 PREFILL_CHUNK = 512
+USUAL_LENGTH = 256  # tokens in a completion
 SPARE_BUFFERS = 256 * 2**20  # bytes that MLX may keep for reuse
 WORKSPACE = 2 * SPARE_BUFFERS  # those, and the activations of a prefill
 
@@ -886,7 +906,12 @@ def weights(model: Any) -> list[mx.array]:
 def read_weights(model: Any) -> None:
     """One at a time, so that a conversion never holds two copies of the model."""
     import mlx.core as mx
+    import mlx.nn as nn
 
+    if mx.default_device() == mx.cpu:  # BLAS reads a matrix faster when it is stored by column
+        for layer in model.modules():
+            if type(layer) is nn.Linear:
+                layer.weight = mx.contiguous(layer.weight.T).T
     for weight in weights(model):
         mx.eval(weight)
 
@@ -935,7 +960,7 @@ class Decoder:
                 )
         self.on_cpu = mx.default_device() == mx.cpu
         self.device = str(mx.device_info().get("device_name", mx.default_device()))
-        self.batch_size = self.fit_batch(runtime.batch_size)
+        self.plan_memory(runtime.batch_size)
         maybe_set_recommended_wired_limit()
         mx.set_cache_limit(SPARE_BUFFERS)
         read_weights(self.model)
@@ -947,6 +972,7 @@ class Decoder:
             raise self.unbatchable()
         self.use_cohorts, self.run_ahead = mode
         self.rows: list[Row] = []
+        self.paused: list[Row] = []  # set aside for lack of memory, the oldest last
         self.caches: list[Any] = []  # one for each layer, with an entry for each row
         self.prefilled: dict[int, list[Any]] = {}  # by problem, while it has rows
 
@@ -961,28 +987,29 @@ class Decoder:
         caches = make_prompt_cache(self.model)
         return caches, self.model(mx.zeros((1, length), mx.int32), cache=caches)
 
-    def fit_batch(self, wanted: int | None) -> int:
-        """A batch size that stays in budget even if every row runs to the token limit."""
+    def plan_memory(self, batch_size: int | None) -> None:
+        """Size the batch for rows of a usual length. `make_room` deals with longer ones."""
         (short, logits), (longer, _) = self.trace(2), self.trace(3)
         try:
             base, grown = (sum(c.merge([c]).nbytes for c in caches) for caches in (short, longer))
         except AttributeError as error:
             raise self.unbatchable() from error
-        length = max(map(len, self.prompts)) + self.settings.max_tokens
-        # A quarter more covers copies in flight; a draw holds about eight float32 vocabularies.
-        row_bytes = (base + (grown - base) * length) * 5 // 4 + 32 * logits.shape[-1]
-        fixed = sum(weight.nbytes for weight in weights(self.model)) + WORKSPACE
-        budget = memory_budget()
-        fitting = (budget - fixed) // row_bytes
-        if fitting < 1:
+        per_token, prompt = grown - base, max(map(len, self.prompts))
+        draw = 32 * logits.shape[-1]  # about eight float32 vocabularies
+        fixed, budget = sum(weight.nbytes for weight in weights(self.model)) + WORKSPACE, memory_budget()
+        self.spare = (budget - fixed) * 4 // 5  # the rest covers copies in flight
+        self.draw_bytes, self.token_bytes = draw, per_token
+        longest = base + per_token * (2 * prompt + self.settings.max_tokens) + draw  # with its prefill
+        if longest > self.spare:
             raise UserError(
-                f"too little memory: this needs {(fixed + row_bytes) / 1e9:.1f} GB and can use "
+                f"too little memory: this needs {(fixed + longest * 5 / 4) / 1e9:.1f} GB and can use "
                 f"{budget / 1e9:.1f} GB. Choose a smaller model or lower --max-tokens"
             )
-        if wanted and wanted > fitting:
-            tell(f"warning: only {fitting} rows are sure to fit in memory, not {wanted}")
+        length = min(self.settings.max_tokens, USUAL_LENGTH) + (0 if self.on_cpu else prompt)
+        fitting = self.spare // (base + per_token * length + draw)
         # Metal multiplies 32 rows at a time, so 33 cost as much as 64.
-        return wanted or int(min(128, fitting // 32 * 32 or fitting))
+        self.batch_size = batch_size or min(128, fitting // 32 * 32 or fitting)
+        self.allowed = float(min(self.batch_size, fitting))
 
     def rebind(self, original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
         """Models import their helpers by name, so each model's own module must be changed."""
@@ -1016,41 +1043,74 @@ class Decoder:
         from mlx_lm.models.cache import KVCache
 
         return [
-            CohortCache(Cohort(layer, rows, share_prompt=self.on_cpu))
+            CohortCache(Cohort(layer, rows, share_prompt=self.on_cpu and rows > 1))
             if use_cohorts and type(layer) is KVCache
             else layer.merge([layer] * rows)
             for layer in prefilled
         ]
 
+    def crowded(self) -> bool:
+        """Whether the next step could outgrow memory. A row on its own is known to fit."""
+        held = sum(layer.nbytes for layer in chain(self.caches, *self.prefilled.values()))
+        growth = GROWTH if all(type(layer) is CohortCache for layer in self.caches) else 256  # mlx-lm's
+        headroom = len(self.rows) * (self.draw_bytes + growth * self.token_bytes)
+        return len(self.rows) > 1 and held + headroom > self.spare
+
+    def join(self, rows: list[Row], prefilled: list[Any]) -> None:
+        caches = self.replicate(prefilled, len(rows), self.use_cohorts)
+        for layer, newcomers in zip(self.caches, caches, strict=False):
+            layer.extend(newcomers)
+        self.rows, self.caches = self.rows + rows, self.caches or caches
+
+    def keep(self, indices: list[int]) -> None:
+        if not indices:
+            self.caches = []
+        if len(indices) < len(self.rows):
+            for layer in self.caches:
+                layer.filter(indices)
+        self.rows = [self.rows[index] for index in indices]
+
+    def forget_prompts(self) -> None:
+        unfinished = {row.request.problem for row in self.rows}
+        self.prefilled = {p: self.prefilled[p] for p in self.prefilled if p in unfinished}
+
     def admit(self, queue: deque[Request]) -> None:
         """Fill free rows. Waiting for room for several keeps the cohorts few and large."""
-        while queue:
-            problem, room = queue[0].problem, self.batch_size - len(self.rows)
+        while (self.paused or queue) and (room := int(self.allowed) - len(self.rows)) and not self.crowded():
+            if self.paused:
+                row = self.paused.pop()
+                history = self.prompts[row.request.problem] + row.tokens
+                self.join([row], self.prefill(history[self.opening : -1], self.opened))
+                continue
+            problem = queue[0].problem
             waiting = list(takewhile(lambda request: request.problem == queue[0].problem, queue))
-            if room < min(len(waiting), max(1, self.batch_size // 4)):
+            if room < min(len(waiting), self.allowed // 4):
                 return
             prompt = self.prompts[problem]
             if problem not in self.prefilled:
-                unfinished = {row.request.problem for row in self.rows}
-                self.prefilled = {p: self.prefilled[p] for p in self.prefilled if p in unfinished}
+                self.forget_prompts()
                 self.prefilled[problem] = self.prefill(prompt[self.opening : -1], self.opened)
-            requests = [queue.popleft() for _ in waiting[:room]]
-            caches = self.replicate(self.prefilled[problem], len(requests), self.use_cohorts)
-            if self.rows:
-                for layer, newcomers in zip(self.caches, caches, strict=True):
-                    layer.extend(newcomers)
-            else:
-                self.caches = caches
-            for request in requests:
+            rows = []
+            for _ in waiting[:room]:
+                request = queue.popleft()
                 stream = None if request.sample is None else request.random(self.settings.seed)
-                self.rows.append(Row(request, stream, prompt[-1], self.settings.max_tokens))
+                rows.append(Row(request, stream, prompt[-1], self.settings.max_tokens))
+            self.join(rows, self.prefilled[problem])
+
+    def make_room(self) -> None:
+        """Pause the newest rows. They keep their tokens, since a fresh start would favour short ones."""
+        while self.crowded():
+            self.paused.append(self.rows[-1])
+            self.keep(list(range(len(self.rows) - 1)))
+            self.forget_prompts()
+            self.allowed = len(self.rows)
 
     def retire(self) -> None:
-        keep = [index for index, row in enumerate(self.rows) if row.steps_left and not row.done]
-        if 0 < len(keep) < len(self.rows):
-            for layer in self.caches:
-                layer.filter(keep)
-        self.rows = [self.rows[index] for index in keep]
+        before = len(self.rows)
+        self.keep([index for index, row in enumerate(self.rows) if row.steps_left and not row.done])
+        self.paused = [row for row in self.paused if not row.done]
+        # After a pause the batch grows back slowly, so that it is not soon crowded again.
+        self.allowed = min(self.batch_size, self.allowed + (before - len(self.rows)) / 8)
 
     def advance(self, row: Row, token: int, logprob: float) -> Completion | None:
         """Add a token to a row, and give its completion if that ends it."""
@@ -1088,11 +1148,12 @@ class Decoder:
         # What all prompts open with, such as worked examples, is prefilled once for the run.
         opening = os.path.commonprefix([prompt[:-1] for prompt in self.prompts])
         self.opening, self.opened = len(opening), self.prefill(opening, make_prompt_cache(self.model))
-        self.rows = []
+        self.rows, self.paused, self.caches = [], [], []
         running: tuple[list[Row], mx.array] | None = None
-        while queue or running:
+        while queue or running or self.paused:
             self.retire()
             self.admit(queue)
+            self.make_room()
             # Describe the next step while the device works on this one. Its input is not known
             # yet, so it reads a blank array that is filled in just before it starts.
             blank = mx.array(np.zeros((len(self.rows), 1), np.int32))

@@ -98,14 +98,48 @@ def test_raw_generation_stops_at_a_new_question(tiny):
 
 
 def test_the_batch_fits_the_memory_that_is_there(tiny, monkeypatch):
-    def batch_size(spare_bytes):
+    def batch_size(spare_bytes, max_tokens=1000):
         monkeypatch.setattr(sc, "memory_budget", lambda: sc.WORKSPACE + spare_bytes)
-        return decoder(tiny(), batch_size=None, max_tokens=1000).batch_size
+        return decoder(tiny(), batch_size=None, max_tokens=max_tokens).batch_size
 
-    row = 2 * 2 * 2 * 8 * 4 * 1036  # keys and values, layers, heads, head size, bytes, tokens
-    assert [batch_size(rows * row) for rows in (10, 60, 100, 1000)] == [7, 32, 64, 128]
+    row = 2 * 2 * 2 * 8 * 4 * sc.USUAL_LENGTH  # keys and values, layers, heads, head size, bytes, tokens
+    assert [batch_size(rows * row) for rows in (14, 60, 100, 1000)] == [10, 32, 64, 128]
+    assert batch_size(100 * row, max_tokens=2000) == 64  # a generous limit costs no rows
     with pytest.raises(sc.UserError, match="too little memory"):
-        batch_size(row)
+        batch_size(4 * row)
+
+
+@pytest.mark.parametrize("name", ["plain", "sliding", "hybrid", "recurrent", "reads_values"])
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_rows_paused_at_any_moment_go_on_where_they_were(tiny, name, on_cpu):
+    batched = decoder(tiny(name), 16, temperature=5, top_p=1, max_tokens=30)
+    batched.on_cpu = on_cpu
+    expected, random, ticks, paused = complete(batched), np.random.default_rng(0), [], []
+    batched.crowded = lambda: len(batched.rows) > 1 and random.random() < 0.2
+
+    def tick(tokens):
+        ticks.append(tokens)
+        paused.extend(len(row.tokens) for row in batched.paused)
+
+    completions = list(batched.generate(deque(REQUESTS), tick))
+    assert max(paused) > 1 and len(completions) == len(REQUESTS)
+    assert sum(ticks) == sum(completion.tokens for completion in expected.values())  # none drawn twice
+    for request, completion in completions:
+        assert completion == pytest.approx(expected[request], abs=2e-3)
+
+
+@pytest.mark.parametrize("name", ["plain", "own_attention"])
+def test_long_rows_stay_within_memory(tiny, name):
+    batched, held = decoder(tiny(name), max_tokens=270), []
+    batched.tokenizer.eos_token_ids.clear()
+    batched.spare = batched.token_bytes * 2200
+
+    def tick(_):
+        held.append(sum(layer.nbytes for layer in batched.caches))
+
+    completions = dict(batched.generate(deque(REQUESTS[:8]), tick))
+    assert [completion.tokens for completion in completions.values()] == [270] * 8
+    assert len(held) > 2 * 270 - 256 and batched.spare / 2 < max(held) < batched.spare
 
 
 def test_the_default_job_fits_an_8_gb_mac(tiny, monkeypatch):
@@ -120,7 +154,9 @@ def test_the_default_job_fits_an_8_gb_mac(tiny, monkeypatch):
     shaped.model.set_dtype(mx.float16)
     nn.quantize(shaped.model, 64, 4)
     monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 2**33 * 2 // 3})
-    assert shaped.fit_batch(None) == 64
+    shaped.on_cpu = False
+    shaped.plan_memory(None)
+    assert shaped.batch_size == 128
 
 
 def test_model_faults_get_a_message_and_leave_no_file(cli, tiny):
