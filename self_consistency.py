@@ -42,7 +42,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:  # Analysis never imports MLX; the decoder imports it where it is used.
+if TYPE_CHECKING:  # Analysis never imports MLX; `import_mlx` does, for the decoder.
     import mlx.core as mx
 
 __version__ = "0.1.0"
@@ -140,6 +140,9 @@ class Plan(Options):
         None, float, "stop a problem at this confidence in its leader", within=(0.51, 0.999999)
     )
 
+    def covers(self, other: Plan) -> bool:
+        return self.early_stop == other.early_stop and self.samples >= other.samples
+
 
 @dataclass(frozen=True)
 class Runtime(Options):
@@ -172,6 +175,10 @@ def clip(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
 def tell(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
@@ -183,40 +190,37 @@ def tell(message: str) -> None:
 
 LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 MARKUP = " \t*_`\"'“”‘’<>[]{}"
-COLON = re.compile("[:：]")
+SENTENCE_END = re.compile(r"[.!?](?:(?<=\w\w\w.)|(?<=[\d)*].))\s|[\n。]")  # not the dot of "St. Louis"
 
-# Other spellings of the same characters: full-width forms, the minus sign, spaces, and "½".
-SPELLINGS = {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
-SPELLINGS |= {ord("−"): "-"} | dict.fromkeys(map(ord, "\xa0\u2009\u202f"), " ")
-SPELLINGS |= {ord(c): " " + unicodedata.normalize("NFKC", c).replace("⁄", "/") for c in "¼½¾⅓⅔⅛"}
-# LaTeX spacing and wrappers, the 2 of "m^2", and a placeholder copied from a prompt.
-NOISE = re.compile(
-    r"""\\[,!()\[\]] | \\(?=[$%]) | \\(?:text|textbf|mathrm|mathbf)(?=\{)
-      | \^(?<=[a-z}]\^)\{?[23]\}? | <(?:number|letter)>:?""",
-    re.VERBOSE,
-)
-FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.,]{1,40})\}\{([\d.,]{1,40})\}")
+
+def first_sentence(text: str) -> str:
+    return SENTENCE_END.split(text)[0]
+
+
+def last_sentence(text: str) -> str:
+    return SENTENCE_END.split(text.rstrip().rpartition("\n")[2])[-1]
+
+
+# ---- Numbers -------------------------------------------------------------------------
+
 NUMBER = re.compile(
-    r"""(?P<minus>(?<![\w)%])(?<!\d\ )[-–])? [$€£¥₹]?
-        (?P<digits> (?: (?:\d{1,3}(?:[,\ ]\d{3})+ | \d\d?(?:,\d\d){1,9},\d{3})(?!\d) | \d+ )(?:\.\d+)?
-                  | (?<![\w.])\.\d+ )
+    r"""(?P<minus>(?<![\w)%])(?<!\d\ )[-–])?  # a sign, but not the dash of "3-4" or "3 -4"
+        [$€£¥₹]?
+        (?P<digits>
+            (?: (?: \d{1,3}(?:[,\ ]\d{3})+    # 1,234,567 or 1 234 567
+                  | \d\d?(?:,\d\d){1,9},\d{3} # 12,34,567
+                ) (?!\d)
+              | \d+
+            ) (?:\.\d+)?
+          | (?<![\w.])\.\d+ )
         (?P<exponent>e[-+]?\d\d?\b)?
-        (?: (?:\ (?P<part>\d{1,9}))? \ ?/\ ? (?P<divisor>\d{1,40}(?:\.\d{1,40})?) )?""",
+        (?: (?:\ (?P<part>\d{1,9}))? \ ?/\ ? (?P<divisor>\d{1,40}(?:\.\d{1,40})?) )?  # 3/4 or 2 1/2""",
     re.VERBOSE | re.ASCII,
 )
-# What introduces an answer. Each branch opens with a literal, which lets the search skip ahead.
-STATEMENT = re.compile(
-    r"""(?: \\boxed\ ?(?=\{(?P<boxed>(?:[^{}]|\{(?:[^{}]|\{[^{}]{0,80}\}){0,80}\}){1,200})\})
-          | \#\#\#\#(?!\#) (?!\ ?\**(?:Step\b | \d\d?[.):]\**\ \**[^\W\d]))  # but not a heading
-          | ANSWER\**: | final\ number\ is:? | 答えは | 答え: | 答案[是:] | 정답[은:]
-          | swer (?<=[Aa]nswer) (?P<final>(?<=[Ff]inal\ .nswer) | (?=":))? (?:\ to\ th[\w ]{1,20}?)?
-            (?: \ (?:is|would\ be|will\ be)\b[*\ ]{0,3}:? | [*"\ ]{0,3}: | > | (?(final)\**(?=\ *\n)|(?!)) )
-        ) (?=[\s*$]{0,20}?(?P<rest>[^\s*][^\n]{0,200}))""",
-    re.VERBOSE,
-)
-SENTENCE_END = re.compile(r"[.!?](?:(?<=\w\w\w.)|(?<=[\d)*].))\s|[\n。]")  # not the dot of "St. Louis"
+# What may stand between a marker and its number: markup, "about", or "x =".
+NUMBER_LEAD = re.compile(r"^(?:[\s*_`\"'<\[({:≈~]|\$(?![\d.])|(?:about|approximately|Rs\.?) |[a-zA-Z] ?=)*")
+# What follows the first term of a sum, such as " apples + 3" or " =".
 SUM = re.compile(r"[^\d=,.;]{0,20}?(?:[-+*/×÷]|\bx\b|\\times|\\cdot|\\div)[ $(]{0,3}\d|[ %]{0,2}=")
-OPTION = re.compile(r"(?:^|\s|\\n)\(?([A-Za-z])[).:] ?((?:(?!\\n).){0,300})", re.MULTILINE)
 
 
 def number_value(found: re.Match[str]) -> str | None:
@@ -239,15 +243,14 @@ def bare_number(text: str) -> str | None:
 
 
 def stated_number(statement: str, question: str) -> str | None:
-    lead = r"(?:[\s*_`\"'<\[({:≈~]|\$(?![\d.])|(?:about|approximately|Rs\.?) |[a-zA-Z] ?=)*"
-    statement = re.sub("^" + lead, "", statement)
+    statement = NUMBER_LEAD.sub("", statement)
     if not (found := NUMBER.match(statement)):
         return None
     if SUM.match(statement, found.end()):  # the answer is the result, not the first term
-        _, equals, result = SENTENCE_END.split(statement)[0].rpartition("=")
+        _, equals, result = first_sentence(statement).rpartition("=")
         if equals:
             return stated_number(result, question)
-        if re.match(r" ?(?:[+*×÷]|\\times) ?\d", statement[found.end() :]):
+        if re.match(r" ?(?:[+*×÷]|\\times) ?\d", statement[found.end() :]):  # never worked out
             return None
     return number_value(found)
 
@@ -263,14 +266,19 @@ def closing_number(text: str, question: str) -> str | None:
     return ([number for number in numbers if number not in given] or numbers)[-1]
 
 
-def last_sentence(text: str) -> str:
-    return SENTENCE_END.split(text.rstrip().rpartition("\n")[2])[-1]
+# ---- Text, choices, and yes or no ----------------------------------------------------
 
-
-def stated_text(statement: str, question: str) -> str | None:
-    quoted = re.match(r"[\s*]*[\"“`](.+?)[\"”`]|\s*(.+?)\*\*", statement)
-    words = (quoted[1] or quoted[2]) if quoted else SENTENCE_END.split(statement)[0]
-    return plain_text(re.sub(r"</answer>.*|\\boxed", "", words))
+# An option that a question lists, as its letter and its words.
+OPTION = re.compile(r"(?:^|\s|\\n)\(?([A-Za-z])[).:] ?((?:(?!\\n).){0,300})", re.MULTILINE)
+STATED_LETTER = re.compile(
+    r"""(?:[Oo]ption\ |[Cc]hoice\ )?
+        (?: \(([A-Za-z])\)
+          | ([A-Za-z]) (?:[).:,*}\]>"] | \s*$ | \ [-(])
+          | ([B-H])\b )                   # a bare "A" or "I" may be a word
+        (?!,?\ (?:or\ |and\ )?\([A-Za-z]\))  # "(A) or (B)" chooses neither""",
+    re.VERBOSE,
+)
+MENTIONED_LETTER = re.compile(r"(?:(?<=\s)\(|\*\*|[Oo]ption |[Cc]hoice )([A-J]|[a-j](?=\)))(?!\w| [a-z]+\*)")
 
 
 def plain_text(text: str) -> str | None:
@@ -278,6 +286,12 @@ def plain_text(text: str) -> str | None:
     words = words.lstrip(MARKUP + ":").rstrip(MARKUP + ".,!。").removeprefix("the ")
     words = words.removesuffix("です").removesuffix("입니다")
     return bare_number(words) or words or None
+
+
+def stated_text(statement: str, question: str) -> str | None:
+    quoted = re.match(r"[\s*]*[\"“`](.+?)[\"”`]|\s*(.+?)\*\*", statement)
+    words = (quoted[1] or quoted[2]) if quoted else first_sentence(statement)
+    return plain_text(re.sub(r"</answer>.*|\\boxed", "", words))
 
 
 def closing_text(text: str, question: str) -> str | None:
@@ -289,9 +303,7 @@ def closing_text(text: str, question: str) -> str | None:
 
 def stated_choice(statement: str, question: str) -> str | None:
     """A letter, or the exact words of one of the question's options."""
-    label = r"\(([A-Za-z])\)|([A-Za-z])(?:[).:,*}\]>\"]|\s*$| [-(])|([B-H])\b"
-    hedge = r",? (?:or |and )?\([A-Za-z]\)"
-    found = re.match(rf"(?:[Oo]ption |[Cc]hoice )?(?:{label})(?!{hedge})", statement.lstrip(MARKUP + "$"))
+    found = STATED_LETTER.match(statement.lstrip(MARKUP + "$"))
     options = {plain_text(text): letter.upper() for letter, text in OPTION.findall(question)}
     if found and (letter := "".join(found.groups("")).upper()) in [*LETTERS[:10], *options.values()]:
         return letter
@@ -301,8 +313,7 @@ def stated_choice(statement: str, question: str) -> str | None:
 def closing_choice(text: str, question: str) -> str | None:
     """The one option named inside the last sentence, or a reply that is only an option."""
     sentence = last_sentence(text).strip()
-    mention = r"(?:(?<=\s)\(|\*\*|[Oo]ption |[Cc]hoice )([A-J]|[a-j](?=\)))(?!\w| [a-z]+\*)"
-    if named := set(re.findall(mention, sentence)):
+    if named := set(MENTIONED_LETTER.findall(sentence)):
         return named.pop().upper() if len(named) == 1 else None
     alone = sentence == text.strip() or len(sentence) <= 4
     return stated_choice(sentence[:300], question) if alone else None
@@ -310,7 +321,9 @@ def closing_choice(text: str, question: str) -> str | None:
 
 def stated_yes_or_no(statement: str, question: str) -> str | None:
     found = re.match(r"(?:(yes|true)|no|false)\b", statement.lstrip(MARKUP + "("), re.IGNORECASE)
-    return None if not found else "yes" if found[1] else "no"
+    if not found:
+        return None
+    return "yes" if found[1] else "no"
 
 
 def closing_yes_or_no(text: str, question: str) -> str | None:
@@ -318,6 +331,36 @@ def closing_yes_or_no(text: str, question: str) -> str | None:
     alone = r"\b(yes|no)\b(?=[*\"]{0,3}(?:[.,!:;\n]|$))"
     found = re.search("(?i)" + alone, last_sentence(text)) or re.match(r"(?i)[\s*]*" + alone, text)
     return found[1].lower() if found else None
+
+
+# ---- Finding the answer in a reply ---------------------------------------------------
+
+# Other spellings of the same characters: full-width forms, the minus sign, spaces, and "½".
+SPELLINGS = {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
+SPELLINGS |= {ord("−"): "-"} | dict.fromkeys(map(ord, "\xa0\u2009\u202f"), " ")
+SPELLINGS |= {ord(c): " " + unicodedata.normalize("NFKC", c).replace("⁄", "/") for c in "¼½¾⅓⅔⅛"}
+NOISE = re.compile(
+    r"""\\[,!()\[\]] | \\(?=[$%]) | \\(?:text|textbf|mathrm|mathbf)(?=\{)  # LaTeX spacing and wrappers
+      | \^(?<=[a-z}]\^)\{?[23]\}?                                          # the 2 of "m^2"
+      | <(?:number|letter)>:?                                              # copied from a prompt""",
+    re.VERBOSE,
+)
+FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.,]{1,40})\}\{([\d.,]{1,40})\}")
+# What introduces an answer. Each branch opens with a literal, which lets the search skip ahead.
+STATEMENT = re.compile(
+    r"""(?: \\boxed\ ?(?=\{(?P<boxed>(?:[^{}]|\{(?:[^{}]|\{[^{}]{0,80}\}){0,80}\}){1,200})\})
+          | \#\#\#\#(?!\#) (?!\ ?\**(?:Step\b | \d\d?[.):]\**\ \**[^\W\d]))  # but not a heading
+          | ANSWER\**: | final\ number\ is:? | 答えは | 答え: | 答案[是:] | 정답[은:]
+          | swer (?<=[Aa]nswer)
+            (?P<final>(?<=[Ff]inal\ .nswer) | (?=":))?        # "final answer", or a JSON key
+            (?:\ to\ th[\w ]{1,20}?)?                         # "to the question"
+            (?: \ (?:is|would\ be|will\ be)\b[*\ ]{0,3}:? | [*"\ ]{0,3}: | >
+              | (?(final)\**(?=\ *\n)|(?!)) )                 # "Final Answer" as a heading
+        ) (?=[\s*$]{0,20}?(?P<rest>[^\s*][^\n]{0,200}))""",
+    re.VERBOSE,
+)
+# The word or sum that a cut-off reply ends in: "#### 12" might have gone on to 120.
+UNFINISHED_END = re.compile(r"(?:[\d$ ,./+*×=-]*(?:[\d,]| ?[+×=/-] ?| \* ?)|[A-Za-z]+)\Z")
 
 
 class AnswerType(NamedTuple):
@@ -344,16 +387,17 @@ def label_pattern(label: str) -> re.Pattern[str]:
 def before_new_question(text: str, label: str = "Q:") -> str:
     """Cut a reply where it starts a question of its own, unless that is inside <think>.
 
-    A line that opens with `label` always does. One that opens with a word like "Question:"
-    may only restate the problem, so it counts only straight after an answer.
+    A line that opens with `label` does, after prose. One that opens with a word like
+    "Question:" may only restate the problem, so it counts only straight after an answer.
     """
     start = len(text) - len(text.lstrip()) if "<think>" in text else max(0, text.find("</think>"))
     for found in label_pattern(label).finditer(text, start):
+        if found[0].startswith("<think>"):
+            continue
         previous = text[max(0, found.start() - 200) : found.start()].rstrip().rpartition("\n")[2]
-        follows_prose = found["sure"] and previous and not previous.endswith(":")
-        if found[0][0] == "\n" and (
-            follows_prose or re.search(r"nswer( is|:) |#### ?\S+$|\\boxed", previous)
-        ):
+        follows_prose = previous and not previous.endswith(":")
+        follows_answer = re.search(r"nswer( is|:) |#### ?\S+$|\\boxed", previous)
+        if follows_answer or (found["sure"] and follows_prose):
             return text[: found.start()]
     return text
 
@@ -371,10 +415,8 @@ def extract_answer(
     reply = before_new_question(text)
     cut_off = finish == "length" and reply == text
     reply = respell(reply.rpartition("</think>")[2].partition("<think>")[0])
-    if cut_off:  # its last word or sum may be incomplete: "#### 12" might have gone on to 120
-        reply = reply[:-100] + re.sub(
-            r"(?:[\d$ ,./+*×=-]*(?:[\d,]| ?[+×=/-] ?| \* ?)|[A-Za-z]+)\Z", "", reply[-100:]
-        )
+    if cut_off:
+        reply = reply[:-100] + UNFINISHED_END.sub("", reply[-100:])
     statements = deque(STATEMENT.finditer(reply), maxlen=100)
     if statements and re.match(r"[\s*]*Answer:[^\n=]{0,80}=", reply):  # this label opens the working
         statements.popleft()
@@ -417,14 +459,14 @@ class Record(NamedTuple):
             value = value[name] if name in value else next(alike, None)
         return value
 
+    def paths(self) -> Iterator[str]:
+        for key, value in self.content.items():
+            yield from (f"{key}.{inner}" for inner in value) if isinstance(value, dict) else [key]
+
     def require(self, path: str) -> Any:
         if (value := self.get(path)) is None or (isinstance(value, str) and not value.strip()):
-            names = [
-                name
-                for key, inner in self.content.items()
-                for name in ([f"{key}.{k}" for k in inner] if isinstance(inner, dict) else [key])
-            ]
-            raise self.error(f"the field {path!r} is missing or empty. The fields are: {', '.join(names)}")
+            names = ", ".join(self.paths())
+            raise self.error(f"the field {path!r} is missing or empty. The fields are: {names}")
         return value
 
     def error(self, message: str) -> UserError:
@@ -454,8 +496,8 @@ def json_values(text: str, start: int = 0) -> Iterator[tuple[int, Any]]:
         yield skipped.end(), value
 
 
-def read_records(path: Path, data: bytes, question_field: str = "question") -> list[Record]:
-    """The objects of JSON Lines, of a JSON array, or of the one array that an object holds."""
+def json_text(path: Path, data: bytes) -> str:
+    """The text of a file, or an error that names what it is instead of JSON."""
     for magic, name in ((b"PAR1", "Parquet"), (b"PK", "a zip or Excel file"), (b"\x1f\x8b", "gzip")):
         if data.startswith(magic):
             raise UserError(f"{path} is {name}: convert it to JSON Lines or JSON")
@@ -463,10 +505,17 @@ def read_records(path: Path, data: bytes, question_field: str = "question") -> l
     if not (start := text.lstrip()[:30]):
         raise UserError(f"{path} is empty")
     if start[0] not in "{[":
-        name = "json" not in path.suffix.lower() and path.suffix[1:].upper() or "CSV or other text"
+        suffix = path.suffix[1:].upper()
+        name = suffix if suffix and "JSON" not in suffix else "CSV or other text"
         raise UserError(f"{path} is {name}, not JSON Lines or JSON: it starts with {start!r}")
     if max(map(len, text.split("\n"))) > MAX_LINE:
         raise UserError(f"{path} has a line of more than {MAX_LINE:,} characters")
+    return text
+
+
+def read_records(path: Path, data: bytes, question_field: str = "question") -> list[Record]:
+    """The objects of JSON Lines, of a JSON array, or of the one array that an object holds."""
+    text = json_text(path, data)
     try:
         values = list(json_values(text))
     except UserError as error:
@@ -479,9 +528,9 @@ def read_records(path: Path, data: bytes, question_field: str = "question") -> l
             offset, only = arrays[0]
     if len(values) == 1 and isinstance(only, list):
         values = list(json_values(text, offset + 1))
-    records, line, counted = [], 1, 0
+    records, line, previous = [], 1, 0
     for offset, value in values:
-        line, counted = line + text.count("\n", counted, offset), offset
+        line, previous = line + text.count("\n", previous, offset), offset
         records.append(Record(f"{path}, line {line}", value))
         if not isinstance(value, dict):
             raise records[-1].error("expected a JSON object")
@@ -549,31 +598,37 @@ def lists_options(question: str) -> bool:
     return all(re.search(rf"(?i)(?:^|\W|\\n){letter}[).:]", question) for letter in "AB")
 
 
+def read_question(record: Record, paths: str, options: Sequence[tuple[str, str]]) -> str:
+    parts = [record.require(path) for path in paths.split(",")]
+    if inner := next((part for part in parts if not isinstance(part, str | int | float)), None):
+        names = ", ".join(inner) if isinstance(inner, dict) else "a list"
+        raise record.error(f"the question is not text but holds {names}: set --question-field")
+    lines = [f"({letter}) {text}" for letter, (_, text) in zip(LETTERS, options, strict=False)]
+    return "\n".join([" ".join(str(part).strip() for part in parts), *lines])
+
+
+def has_gold(records: Sequence[Record], answer_field: str) -> bool:
+    """Under the default name, no field that could be a gold answer means that there are none."""
+    if answer_field != Layout.answer_field:
+        return bool(answer_field)
+    likely = re.compile("(?i)answer|correct|solution|target|label|gold|truth")
+    return any(likely.search(key) for record in records for key in record.content)
+
+
 def read_problems(records: Sequence[Record], layout: Layout) -> tuple[list[Problem], str]:
     """The problems and their answer type. Gold answers are all there or all absent."""
-    questions, options = [], []
-    for record in records:
-        parts = [record.require(path) for path in layout.question_field.split(",")]
-        if inner := next((part for part in parts if not isinstance(part, str | int | float)), None):
-            names = ", ".join(inner) if isinstance(inner, dict) else "a list"
-            raise record.error(f"the question is not text but holds {names}: set --question-field")
-        options.append(read_options(record, layout.choices_field))
-        lines = [f"({LETTERS[index]}) {text}" for index, (_, text) in enumerate(options[-1])]
-        questions.append("\n".join([" ".join(str(part).strip() for part in parts), *lines]))
-    # Under the default name, no field that could be a gold answer means that there are none.
-    likely = re.compile("(?i)answer|correct|solution|target|label|gold|truth")
-    has_gold = layout.answer_field and (
-        layout.answer_field != Layout.answer_field
-        or any(likely.search(key) for record in records for key in record.content)
+    options = [read_options(record, layout.choices_field) for record in records]
+    questions = [read_question(r, layout.question_field, o) for r, o in zip(records, options, strict=True)]
+    golds = (
+        [r.require(layout.answer_field) for r in records] if has_gold(records, layout.answer_field) else []
     )
-    golds = [record.require(layout.answer_field) for record in records] if has_gold else []
     answer_type = layout.answer_type or ("choice" if any(options) else guess_type(questions, golds))
     problems = [Problem(question, None) for question in questions]
     for index, gold in enumerate(golds):
         if (canonical := read_gold(gold, answer_type, options[index])) is None:
+            expected = "the label or text of an option" if answer_type == "choice" else answer_type
             raise records[index].error(
-                f"cannot read the gold answer {clip(repr(gold), 80)} as "
-                f"{'the label or text of an option' if answer_type == 'choice' else answer_type}. "
+                f"cannot read the gold answer {clip(repr(gold), 80)} as {expected}. "
                 "Correct it, or set --answer-field or --answer-type"
             )
         problems[index] = Problem(questions[index], canonical)
@@ -628,10 +683,94 @@ class Completion(NamedTuple):
     finish: str = "stop"
 
 
+def end_at_new_question(completion: Completion, settings: Settings) -> Completion:
+    """With --raw, a reply that goes on to a question of its own has finished there."""
+    text = before_new_question(completion.text, question_label(settings))
+    return completion if text == completion.text else completion._replace(text=text, finish="stop")
+
+
 # A sampler's `generate` drains a queue, which its caller may add to between completions,
 # and reports new tokens to a callback.
 Finished = Iterator[tuple[Request, Completion]]
 Tick = Callable[[int], object]
+
+# ---- Loading a model -----------------------------------------------------------------
+
+
+@cache
+def import_mlx() -> None:
+    """MLX's Linux wheel uses a very slow reference BLAS unless a better one is loaded first."""
+    global mx
+    if sys.platform == "linux":
+        try:
+            ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
+        except OSError:
+            tell("warning: a CPU is far slower without OpenBLAS (apt install libopenblas0)")
+    import mlx.core as mx
+
+
+def load_model(name: str) -> tuple[Any, Any, float]:
+    """The model, with its weights not yet read, its tokenizer and its context length."""
+    import_mlx()
+    from mlx_lm.utils import dequantize_model, load
+
+    try:
+        loaded: Any = load(name, {"trust_remote_code": False}, lazy=True, return_config=True)
+    except Exception as error:  # the hub, transformers and mlx-lm each raise their own kinds
+        raise UserError(
+            f"cannot load the model {name}: {' '.join(str(error).split())}\n"
+            "Check the name and your network connection, or give --model a local folder."
+        ) from error
+    model, tokenizer, config = loaded
+    if mx.default_device() == mx.cpu:  # only float32 products go through BLAS
+        model = dequantize_model(model)
+        model.set_dtype(mx.float32)
+    config = config | config.get("text_config", {})
+    return model, tokenizer, config.get("max_position_embeddings") or config.get("n_positions") or math.inf
+
+
+def weights(model: Any) -> list[mx.array]:
+    from mlx.utils import tree_flatten
+
+    return list(dict(tree_flatten(model.parameters())).values())
+
+
+def read_weights(model: Any) -> None:
+    """One at a time, so that a conversion never holds two copies of the model."""
+    for weight in weights(model):
+        mx.eval(weight)
+
+
+def rebind(model: Any, original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+    """Models import their helpers by name, so each model's own module must be changed."""
+    for layer in model.modules():
+        source = vars(sys.modules[type(layer).__module__])
+        source.update({name: replacement for name in source if source[name] is original})
+
+
+def swiglu(gate: mx.array, x: mx.array) -> mx.array:
+    """Replaces mlx-lm's on a CPU, where its exp takes a sixth of each step."""
+    return gate * x / (1 + mx.power(1 / math.e, gate))
+
+
+def tune_for_cpu(model: Any) -> None:
+    from mlx.nn.layers.linear import Linear
+    from mlx_lm.models import activations
+
+    rebind(model, activations.swiglu, swiglu)
+    for layer in model.modules():
+        if type(layer) is Linear:  # BLAS reads a matrix faster when it is stored by column
+            layer.weight = mx.contiguous(layer.weight.T).T
+
+
+def encode_prompt(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
+    if raw:
+        return list(tokenizer.encode(prompt))
+    if not tokenizer.has_chat_template:
+        raise UserError("this model has no chat template: add --raw")
+    message = {"role": "user", "content": prompt}
+    return list(tokenizer.apply_chat_template([message], add_generation_prompt=True))
+
 
 # ---- Drawing tokens ------------------------------------------------------------------
 
@@ -701,8 +840,6 @@ def draw_batch(
     logits: mx.array, streams: Sequence[np.random.Generator | None], settings: Settings, on_cpu: bool
 ) -> list[tuple[int, float]]:
     """On a CPU, NumPy's exp is several times as fast as MLX's, and a few rows stay in its cache."""
-    import mlx.core as mx
-
     xp, scores, step = (np, np.asarray(logits), 8) if on_cpu else (mx, logits, len(streams))
     parts = [slice(start, start + step) for start in range(0, len(streams), step)]
     with np.errstate(all="ignore"):  # NaN gets a message of its own
@@ -712,7 +849,7 @@ def draw_batch(
 
 # ---- Attention without padding -------------------------------------------------------
 
-GROWTH = 64  # tokens by which a cohort's arrays grow
+GROWTH, MLX_LM_GROWTH = 64, 256  # tokens by which a cohort's arrays grow, and mlx-lm's caches
 
 
 class Cohort:
@@ -723,7 +860,6 @@ class Cohort:
     """
 
     def __init__(self, prefilled: Any, rows: int, share_prompt: bool) -> None:
-        import mlx.core as mx
         from mlx_lm.models.cache import KVCache
 
         self.rows = rows
@@ -737,8 +873,6 @@ class Cohort:
 
     def attend(self, queries: mx.array, scale: float) -> mx.array:
         """[rows, heads, 1, head size] in and out."""
-        import mlx.core as mx
-
         keys, values = self.own.keys_and_values()
         if self.prompt is None:
             return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale)
@@ -780,8 +914,6 @@ class CohortCache:
 
     @property
     def offset(self) -> mx.array:
-        import mlx.core as mx
-
         lengths = [cohort.shared_length + cohort.own.offset for cohort in self.cohorts]
         return mx.array(np.repeat(lengths, [cohort.rows for cohort in self.cohorts]), mx.int32)
 
@@ -811,19 +943,14 @@ class CohortCache:
 
 
 @cache
-def attention_streams() -> list[mx.Stream]:
-    """A CPU stream is one thread, and attention's products are too small for BLAS to spread."""
-    import mlx.core as mx
-
-    device = mx.default_device()
-    return [mx.default_stream(device), *([mx.new_stream(device)] if device == mx.cpu else [])]
+def second_cpu_stream() -> Any:
+    return mx.new_thread_local_stream(mx.cpu)
 
 
 def attention(
     queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None
 ) -> mx.array:
     """Replaces mlx-lm's attention helper, since a cache has no other way to see the queries."""
-    import mlx.core as mx
     from mlx_lm.models.base import scaled_dot_product_attention
 
     if not isinstance(cache, CohortCache):
@@ -831,42 +958,36 @@ def attention(
         return usual
     if mask is not cache.MASK or sinks is not None:
         raise TypeError("cohorts take no mask and no attention sinks")
+    # A CPU stream is one thread, and these products are too small for BLAS to spread.
+    device = mx.default_device()
+    streams = cycle([device, second_cpu_stream()] if device == mx.cpu else [device])
     mixed = []
-    for (cohort, rows), stream in zip(cache.spans(), cycle(attention_streams()), strict=False):
-        with mx.stream(stream):
+    for cohort, rows in cache.spans():
+        with mx.stream(next(streams)):
             mixed.append(cohort.attend(queries[rows], scale))
     return mx.concatenate(mixed)
 
 
-def swiglu(gate: mx.array, x: mx.array) -> mx.array:
-    """Replaces mlx-lm's on a CPU, where its exp takes a sixth of each step."""
-    import mlx.core as mx
+# ---- Memory --------------------------------------------------------------------------
 
-    return gate * x / (1 + mx.power(1 / math.e, gate))
-
-
-# ---- The MLX decoder -----------------------------------------------------------------
-
-PREFILL_CHUNK = 512
-USUAL_LENGTH = 256  # tokens in a completion
 SPARE_BUFFERS = 256 * 2**20  # bytes that MLX may keep for reuse
 WORKSPACE = 2 * SPARE_BUFFERS  # those, and the activations of a prefill
+USUAL_LENGTH = 256  # tokens in a completion
 
 
-@cache
-def load_openblas() -> None:
-    """MLX's Linux wheel uses a very slow reference BLAS unless a better one is loaded first."""
-    if sys.platform == "linux":
-        try:
-            ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
-        except OSError:
-            tell("warning: a CPU is far slower without OpenBLAS (apt install libopenblas0)")
+class Memory(NamedTuple):
+    """In bytes: what the rows of a batch may use, and what they take."""
+
+    spare: int
+    per_row: int
+    per_token: int
+
+    def row(self, tokens: int) -> int:
+        return self.per_row + self.per_token * tokens
 
 
 def memory_budget() -> int:
     """Bytes for the weights and the batch, leaving a fifth for everything else."""
-    import mlx.core as mx
-
     device = mx.device_info()
     available = device.get("max_recommended_working_set_size") or device.get("free_memory")
     if not available:
@@ -876,53 +997,53 @@ def memory_budget() -> int:
     return int(available) * 4 // 5
 
 
-def load_model(name: str) -> tuple[Any, Any, float]:
-    """The model, with its weights not yet read, its tokenizer and its context length."""
-    load_openblas()
-    import mlx.core as mx
-    from mlx_lm.utils import dequantize_model, load
+def trace(model: Any, length: int) -> tuple[list[Any], mx.array]:
+    """The caches and logits of a dummy prompt. Only their shapes are computed."""
+    from mlx_lm.models.cache import make_prompt_cache
 
-    try:
-        loaded: Any = load(name, {"trust_remote_code": False}, lazy=True, return_config=True)
-    except Exception as error:  # the hub, transformers and mlx-lm each raise their own kinds
+    caches = make_prompt_cache(model)
+    return caches, model(mx.zeros((1, length), mx.int32), cache=caches)
+
+
+def plan_memory(model: Any, longest_row: int) -> Memory:
+    """From shapes alone, so that a job too large is refused before any weight is read."""
+    (short, logits), (longer, _) = trace(model, 2), trace(model, 3)
+    base, grown = (sum(layer.merge([layer]).nbytes for layer in caches) for caches in (short, longer))
+    fixed, budget = sum(weight.nbytes for weight in weights(model)) + WORKSPACE, memory_budget()
+    # A fifth is left for copies in flight; a draw holds about eight float32 vocabularies.
+    memory = Memory((budget - fixed) * 4 // 5, base + 32 * logits.shape[-1], grown - base)
+    if memory.row(longest_row) > memory.spare:
         raise UserError(
-            f"cannot load the model {name}: {' '.join(str(error).split())}\n"
-            "Check the name and your network connection, or give --model a local folder."
-        ) from error
-    model, tokenizer, config = loaded
-    if mx.default_device() == mx.cpu:  # only float32 products go through BLAS
-        model = dequantize_model(model)
-        model.set_dtype(mx.float32)
-    config = config | config.get("text_config", {})
-    return model, tokenizer, config.get("max_position_embeddings") or config.get("n_positions") or math.inf
+            f"too little memory: this needs {(fixed + memory.row(longest_row) * 5 / 4) / 1e9:.1f} GB "
+            f"and can use {budget / 1e9:.1f} GB. Choose a smaller model or lower --max-tokens"
+        )
+    return memory
 
 
-def weights(model: Any) -> list[mx.array]:
-    from mlx.utils import tree_flatten
+# ---- The batch -----------------------------------------------------------------------
 
-    return list(dict(tree_flatten(model.parameters())).values())
-
-
-def read_weights(model: Any) -> None:
-    """One at a time, so that a conversion never holds two copies of the model."""
-    import mlx.core as mx
-    import mlx.nn as nn
-
-    if mx.default_device() == mx.cpu:  # BLAS reads a matrix faster when it is stored by column
-        for layer in model.modules():
-            if type(layer) is nn.Linear:
-                layer.weight = mx.contiguous(layer.weight.T).T
-    for weight in weights(model):
-        mx.eval(weight)
+PREFILL_CHUNK = 512
 
 
-def encode_prompt(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
-    if raw:
-        return list(tokenizer.encode(prompt))
-    if not tokenizer.has_chat_template:
-        raise UserError("this model has no chat template: add --raw")
-    message = {"role": "user", "content": prompt}
-    return list(tokenizer.apply_chat_template([message], add_generation_prompt=True))
+def prefill(model: Any, tokens: Sequence[int], caches: list[Any]) -> list[Any]:
+    """A copy of `caches` that has also read `tokens`. The logits are never computed."""
+    caches = copy.deepcopy(caches)
+    for start in range(0, len(tokens), PREFILL_CHUNK):
+        model(mx.array([tokens[start : start + PREFILL_CHUNK]]), cache=caches)
+        mx.eval([layer.state for layer in caches])
+    return caches
+
+
+def replicate(prefilled: list[Any], rows: int, use_cohorts: bool, on_cpu: bool) -> list[Any]:
+    """Batch caches for `rows` rows that have all read the same tokens."""
+    from mlx_lm.models.cache import KVCache
+
+    return [
+        CohortCache(Cohort(layer, rows, share_prompt=on_cpu and rows > 1))
+        if use_cohorts and type(layer) is KVCache
+        else layer.merge([layer] * rows)
+        for layer in prefilled
+    ]
 
 
 @dataclass
@@ -931,11 +1052,111 @@ class Row:
 
     request: Request
     stream: np.random.Generator | None
-    last_token: int
+    prompt: list[int]
     steps_left: int
     tokens: list[int] = field(default_factory=list)
     logprob: float = 0.0
     done: bool = False
+
+
+@dataclass
+class Batch:
+    """Chooses the rows of each step, within a size and within memory, and holds their caches."""
+
+    model: Any
+    prompts: Sequence[list[int]]
+    settings: Settings
+    memory: Memory
+    replicate: Callable[[list[Any], int], list[Any]]
+    max_size: int
+    size: float  # the rows allowed now
+
+    def __post_init__(self) -> None:
+        from mlx_lm.models.cache import make_prompt_cache
+
+        self.rows: list[Row] = []
+        self.caches: list[Any] = []  # one for each layer, with an entry for each row
+        self.paused: list[Row] = []  # set aside for lack of memory, the oldest last
+        self.prefilled: dict[int, list[Any]] = {}  # by problem, while it has rows
+        # What all prompts open with, such as worked examples, is prefilled once for the run.
+        self.opening = os.path.commonprefix([prompt[:-1] for prompt in self.prompts])
+        self.opened = prefill(self.model, self.opening, make_prompt_cache(self.model))
+
+    def read(self, tokens: list[int]) -> list[Any]:
+        """Caches for all but the last token, which is the input of the next step."""
+        return prefill(self.model, tokens[len(self.opening) : -1], self.opened)
+
+    def join(self, rows: list[Row], prefilled: list[Any]) -> None:
+        caches = self.replicate(prefilled, len(rows))
+        for layer, newcomers in zip(self.caches, caches, strict=False):
+            layer.extend(newcomers)
+        self.rows, self.caches = self.rows + rows, self.caches or caches
+
+    def keep(self, indices: list[int]) -> None:
+        if not indices:
+            self.caches = []
+        elif len(indices) < len(self.rows):
+            for layer in self.caches:
+                layer.filter(indices)
+        self.rows = [self.rows[index] for index in indices]
+
+    def forget_prompts(self) -> None:
+        unfinished = {row.request.problem for row in self.rows}
+        self.prefilled = {p: caches for p, caches in self.prefilled.items() if p in unfinished}
+
+    def crowded(self) -> bool:
+        """Whether the next step could outgrow memory. A row on its own is known to fit."""
+        held = sum(layer.nbytes for layer in chain(self.caches, *self.prefilled.values()))
+        growth = GROWTH if all(type(layer) is CohortCache for layer in self.caches) else MLX_LM_GROWTH
+        return len(self.rows) > 1 and held + len(self.rows) * self.memory.row(growth) > self.memory.spare
+
+    def retire(self) -> None:
+        going = [index for index, row in enumerate(self.rows) if row.steps_left and not row.done]
+        # After a pause the batch grows back slowly, so that it is not soon crowded again.
+        self.size = min(self.max_size, self.size + (len(self.rows) - len(going)) / 8)
+        self.keep(going)
+        self.paused = [row for row in self.paused if not row.done]
+
+    def start(self, requests: list[Request]) -> None:
+        """Begin completions of one problem."""
+        problem = requests[0].problem
+        prompt = self.prompts[problem]
+        if problem not in self.prefilled:
+            self.forget_prompts()
+            self.prefilled[problem] = self.read(prompt)
+        rows = []
+        for request in requests:
+            stream = None if request.sample is None else request.random(self.settings.seed)
+            rows.append(Row(request, stream, prompt, self.settings.max_tokens))
+        self.join(rows, self.prefilled[problem])
+
+    def admit(self, queue: deque[Request]) -> None:
+        while (self.paused or queue) and (room := int(self.size) - len(self.rows)) and not self.crowded():
+            if self.paused:
+                row = self.paused.pop()
+                self.join([row], self.read(row.prompt + row.tokens))
+                continue
+            siblings = list(takewhile(lambda request: request.problem == queue[0].problem, queue))
+            if room < min(len(siblings), self.size // 4):  # waiting keeps the cohorts few and large
+                return
+            self.start([queue.popleft() for _ in siblings[:room]])
+
+    def make_room(self) -> None:
+        """Pause the newest rows. They keep their tokens: a fresh start would favour short replies."""
+        while self.crowded():
+            self.paused.append(self.rows[-1])
+            self.keep(list(range(len(self.rows) - 1)))
+            self.forget_prompts()
+            self.size = len(self.rows)
+
+    def forward(self, tokens: mx.array) -> mx.array:
+        logits: mx.array = self.model(tokens, cache=self.caches)
+        return logits.squeeze(1).astype(mx.float32)  # [rows, vocabulary]
+
+
+# ---- The MLX decoder -----------------------------------------------------------------
+
+COLON = re.compile("[:：]")
 
 
 class Decoder:
@@ -946,188 +1167,76 @@ class Decoder:
     def __init__(self, settings: Settings, runtime: Runtime, prompts: Sequence[str]) -> None:
         self.settings = settings
         self.model, self.tokenizer, context = load_model(settings.model)
-        import mlx.core as mx
-        from mlx_lm.models import activations, base
+        from mlx_lm.models.base import scaled_dot_product_attention
         from mlx_lm.utils import maybe_set_recommended_wired_limit
 
         self.prompts = [encode_prompt(self.tokenizer, prompt, settings.raw) for prompt in prompts]
-        for problem, prompt in enumerate(self.prompts):
-            if not 2 <= len(prompt) <= context - settings.max_tokens:
-                raise UserError(
-                    f"the prompt of problem {problem} has {len(prompt)} tokens. It needs at least 2, "
-                    f"and with --max-tokens {settings.max_tokens} must fit the model's context of "
-                    f"{context}: change the prompt or lower --max-tokens"
-                )
+        self.check_prompts(context)
         self.on_cpu = mx.default_device() == mx.cpu
         self.device = str(mx.device_info().get("device_name", mx.default_device()))
-        self.plan_memory(runtime.batch_size)
+        self.size_batch(runtime.batch_size)
         maybe_set_recommended_wired_limit()
         mx.set_cache_limit(SPARE_BUFFERS)
-        read_weights(self.model)
-        self.rebind(base.scaled_dot_product_attention, attention)
+        rebind(self.model, scaled_dot_product_attention, attention)
         if self.on_cpu:
-            self.rebind(activations.swiglu, swiglu)
+            tune_for_cpu(self.model)
+        read_weights(self.model)
         modes = [(True, True), (False, True), (False, False)]
         if not (mode := next((mode for mode in modes if self.accepts(*mode)), None)):
             raise self.unbatchable()
         self.use_cohorts, self.run_ahead = mode
-        self.rows: list[Row] = []
-        self.paused: list[Row] = []  # set aside for lack of memory, the oldest last
-        self.caches: list[Any] = []  # one for each layer, with an entry for each row
-        self.prefilled: dict[int, list[Any]] = {}  # by problem, while it has rows
 
     def unbatchable(self) -> UserError:
         return UserError(f"mlx-lm cannot batch {self.settings.model}: serve it, and use --base-url")
 
-    def trace(self, length: int) -> tuple[list[Any], mx.array]:
-        """The caches and logits of a dummy prompt. Only their shapes are computed."""
-        import mlx.core as mx
-        from mlx_lm.models.cache import make_prompt_cache
+    def check_prompts(self, context: float) -> None:
+        for problem, prompt in enumerate(self.prompts):
+            if not 2 <= len(prompt) <= context - self.settings.max_tokens:
+                raise UserError(
+                    f"the prompt of problem {problem} has {len(prompt)} tokens. It needs at least 2, "
+                    f"and with --max-tokens {self.settings.max_tokens} must fit the model's context of "
+                    f"{context}: change the prompt or lower --max-tokens"
+                )
 
-        caches = make_prompt_cache(self.model)
-        return caches, self.model(mx.zeros((1, length), mx.int32), cache=caches)
-
-    def plan_memory(self, batch_size: int | None) -> None:
-        """Size the batch for rows of a usual length. `make_room` deals with longer ones."""
-        (short, logits), (longer, _) = self.trace(2), self.trace(3)
+    def size_batch(self, wanted: int | None) -> None:
+        """For completions of a usual length. The batch makes room for longer ones as they come."""
+        prompt, max_tokens = max(map(len, self.prompts)), self.settings.max_tokens
         try:
-            base, grown = (sum(c.merge([c]).nbytes for c in caches) for caches in (short, longer))
-        except AttributeError as error:
+            self.memory = plan_memory(self.model, 2 * prompt + max_tokens)  # the prefill is kept too
+        except AttributeError as error:  # a kind of cache with no `merge`
             raise self.unbatchable() from error
-        per_token, prompt = grown - base, max(map(len, self.prompts))
-        draw = 32 * logits.shape[-1]  # about eight float32 vocabularies
-        fixed, budget = sum(weight.nbytes for weight in weights(self.model)) + WORKSPACE, memory_budget()
-        self.spare = (budget - fixed) * 4 // 5  # the rest covers copies in flight
-        self.draw_bytes, self.token_bytes = draw, per_token
-        longest = base + per_token * (2 * prompt + self.settings.max_tokens) + draw  # with its prefill
-        if longest > self.spare:
-            raise UserError(
-                f"too little memory: this needs {(fixed + longest * 5 / 4) / 1e9:.1f} GB and can use "
-                f"{budget / 1e9:.1f} GB. Choose a smaller model or lower --max-tokens"
-            )
-        length = min(self.settings.max_tokens, USUAL_LENGTH) + (0 if self.on_cpu else prompt)
-        fitting = self.spare // (base + per_token * length + draw)
+        usual = min(max_tokens, USUAL_LENGTH) + (0 if self.on_cpu else prompt)
+        fitting = self.memory.spare // self.memory.row(usual)
         # Metal multiplies 32 rows at a time, so 33 cost as much as 64.
-        self.batch_size = batch_size or min(128, fitting // 32 * 32 or fitting)
-        self.allowed = float(min(self.batch_size, fitting))
-
-    def rebind(self, original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
-        """Models import their helpers by name, so each model's own module must be changed."""
-        for layer in self.model.modules():
-            source = vars(sys.modules[type(layer).__module__])
-            source.update({name: replacement for name in source if source[name] is original})
+        self.batch_size = wanted or min(128, fitting // 32 * 32 or fitting)
+        self.first_size = min(self.batch_size, fitting)
 
     def accepts(self, use_cohorts: bool, run_ahead: bool) -> bool:
         """Whether the model can take a step on this kind of cache, before its input is known."""
-        import mlx.core as mx
-
         rows = 11  # no model has 11 heads, so a wrong shape cannot broadcast by luck
-        step = partial(self.model, cache=self.replicate(self.trace(2)[0], rows, use_cohorts))
+        step = partial(self.model, cache=replicate(trace(self.model, 2)[0], rows, use_cohorts, self.on_cpu))
         try:  # compiling forbids a model to look at values
             (mx.compile(step) if run_ahead else step)(mx.zeros((rows, 1), mx.int32))
         except Exception:  # each model fails in its own way
             return False
         return True
 
-    def prefill(self, tokens: Sequence[int], caches: list[Any]) -> list[Any]:
-        """A copy of `caches` that has also read `tokens`. The logits are never computed."""
-        import mlx.core as mx
-
-        caches = copy.deepcopy(caches)
-        for start in range(0, len(tokens), PREFILL_CHUNK):
-            self.model(mx.array([tokens[start : start + PREFILL_CHUNK]]), cache=caches)
-            mx.eval([layer.state for layer in caches])
-        return caches
-
-    def replicate(self, prefilled: list[Any], rows: int, use_cohorts: bool) -> list[Any]:
-        from mlx_lm.models.cache import KVCache
-
-        return [
-            CohortCache(Cohort(layer, rows, share_prompt=self.on_cpu and rows > 1))
-            if use_cohorts and type(layer) is KVCache
-            else layer.merge([layer] * rows)
-            for layer in prefilled
-        ]
-
-    def crowded(self) -> bool:
-        """Whether the next step could outgrow memory. A row on its own is known to fit."""
-        held = sum(layer.nbytes for layer in chain(self.caches, *self.prefilled.values()))
-        growth = GROWTH if all(type(layer) is CohortCache for layer in self.caches) else 256  # mlx-lm's
-        headroom = len(self.rows) * (self.draw_bytes + growth * self.token_bytes)
-        return len(self.rows) > 1 and held + headroom > self.spare
-
-    def join(self, rows: list[Row], prefilled: list[Any]) -> None:
-        caches = self.replicate(prefilled, len(rows), self.use_cohorts)
-        for layer, newcomers in zip(self.caches, caches, strict=False):
-            layer.extend(newcomers)
-        self.rows, self.caches = self.rows + rows, self.caches or caches
-
-    def keep(self, indices: list[int]) -> None:
-        if not indices:
-            self.caches = []
-        if len(indices) < len(self.rows):
-            for layer in self.caches:
-                layer.filter(indices)
-        self.rows = [self.rows[index] for index in indices]
-
-    def forget_prompts(self) -> None:
-        unfinished = {row.request.problem for row in self.rows}
-        self.prefilled = {p: self.prefilled[p] for p in self.prefilled if p in unfinished}
-
-    def admit(self, queue: deque[Request]) -> None:
-        """Fill free rows. Waiting for room for several keeps the cohorts few and large."""
-        while (self.paused or queue) and (room := int(self.allowed) - len(self.rows)) and not self.crowded():
-            if self.paused:
-                row = self.paused.pop()
-                history = self.prompts[row.request.problem] + row.tokens
-                self.join([row], self.prefill(history[self.opening : -1], self.opened))
-                continue
-            problem = queue[0].problem
-            waiting = list(takewhile(lambda request: request.problem == queue[0].problem, queue))
-            if room < min(len(waiting), self.allowed // 4):
-                return
-            prompt = self.prompts[problem]
-            if problem not in self.prefilled:
-                self.forget_prompts()
-                self.prefilled[problem] = self.prefill(prompt[self.opening : -1], self.opened)
-            rows = []
-            for _ in waiting[:room]:
-                request = queue.popleft()
-                stream = None if request.sample is None else request.random(self.settings.seed)
-                rows.append(Row(request, stream, prompt[-1], self.settings.max_tokens))
-            self.join(rows, self.prefilled[problem])
-
-    def make_room(self) -> None:
-        """Pause the newest rows. They keep their tokens, since a fresh start would favour short ones."""
-        while self.crowded():
-            self.paused.append(self.rows[-1])
-            self.keep(list(range(len(self.rows) - 1)))
-            self.forget_prompts()
-            self.allowed = len(self.rows)
-
-    def retire(self) -> None:
-        before = len(self.rows)
-        self.keep([index for index, row in enumerate(self.rows) if row.steps_left and not row.done])
-        self.paused = [row for row in self.paused if not row.done]
-        # After a pause the batch grows back slowly, so that it is not soon crowded again.
-        self.allowed = min(self.batch_size, self.allowed + (before - len(self.rows)) / 8)
-
     def advance(self, row: Row, token: int, logprob: float) -> Completion | None:
         """Add a token to a row, and give its completion if that ends it."""
         row.tokens.append(token)
-        row.last_token, row.logprob = token, row.logprob + logprob
+        row.logprob += logprob
         ended = token in self.tokenizer.eos_token_ids
         full = len(row.tokens) == self.settings.max_tokens
         # Every label of a new question ends in a colon, which spares decoding at most steps.
         if not (ended or full or (self.settings.raw and COLON.search(self.tokenizer.decode([token])))):
             return None
-        text = opened_thinking(self.tokenizer.decode(self.prompts[row.request.problem][-8:]))
+        text = opened_thinking(self.tokenizer.decode(row.prompt[-8:]))
         text += self.tokenizer.decode(row.tokens[:-1] if ended else row.tokens)
-        kept = before_new_question(text, question_label(self.settings)) if self.settings.raw else text
-        stopped = ended or kept != text
-        row.done = stopped or full
-        finish = "stop" if stopped else "length"
-        return Completion(kept, len(row.tokens), round(row.logprob, 4), finish) if row.done else None
+        completion = Completion(text, len(row.tokens), round(row.logprob, 4), "stop" if ended else "length")
+        if self.settings.raw:
+            completion = end_at_new_question(completion, self.settings)
+        row.done = full or completion.finish == "stop"
+        return completion if row.done else None
 
     def collect(self, rows: list[Row], logits: mx.array) -> list[tuple[Request, Completion | None]]:
         """Wait for a step, and give a token to each of its rows that had not already ended."""
@@ -1135,38 +1244,28 @@ class Decoder:
         pairs = zip(rows, drawn, strict=True)
         return [(row.request, self.advance(row, *draw)) for row, draw in pairs if not row.done]
 
-    def forward(self, tokens: mx.array) -> mx.array:
-        import mlx.core as mx
-
-        logits: mx.array = self.model(tokens, cache=self.caches)
-        return logits.squeeze(1).astype(mx.float32)  # [rows, vocabulary]
-
     def generate(self, queue: deque[Request], tick: Tick) -> Finished:
-        import mlx.core as mx
-        from mlx_lm.models.cache import make_prompt_cache
-
-        # What all prompts open with, such as worked examples, is prefilled once for the run.
-        opening = os.path.commonprefix([prompt[:-1] for prompt in self.prompts])
-        self.opening, self.opened = len(opening), self.prefill(opening, make_prompt_cache(self.model))
-        self.rows, self.paused, self.caches = [], [], []
+        copies = partial(replicate, use_cohorts=self.use_cohorts, on_cpu=self.on_cpu)
+        sizes = self.batch_size, self.first_size
+        batch = Batch(self.model, self.prompts, self.settings, self.memory, copies, *sizes)
         running: tuple[list[Row], mx.array] | None = None
-        while queue or running or self.paused:
-            self.retire()
-            self.admit(queue)
-            self.make_room()
+        while queue or running or batch.paused:
+            batch.retire()
+            batch.admit(queue)
+            batch.make_room()
             # Describe the next step while the device works on this one. Its input is not known
             # yet, so it reads a blank array that is filled in just before it starts.
-            blank = mx.array(np.zeros((len(self.rows), 1), np.int32))
-            logits = self.forward(blank) if self.rows and self.run_ahead else None
+            blank = mx.array(np.zeros((len(batch.rows), 1), np.int32))
+            logits = batch.forward(blank) if batch.rows and self.run_ahead else None
             outcomes = self.collect(*running) if running else []
             running = None
-            if self.rows:
-                np.asarray(blank)[:, 0] = [row.last_token for row in self.rows]
-                logits = self.forward(blank) if logits is None else logits
+            if batch.rows:
+                np.asarray(blank)[:, 0] = [(row.tokens or row.prompt)[-1] for row in batch.rows]
+                logits = batch.forward(blank) if logits is None else logits
                 # A cache's counters must be evaluated too, or their graph grows without end.
-                mx.async_eval(logits, [layer.state for layer in self.caches])
-                running = self.rows, logits
-                for row in self.rows:
+                mx.async_eval(logits, [layer.state for layer in batch.caches])
+                running = batch.rows, logits
+                for row in batch.rows:
                     row.steps_left -= 1
             tick(len(outcomes))
             yield from ((request, completion) for request, completion in outcomes if completion)
@@ -1264,18 +1363,18 @@ class Server:
         return self.continue_text(prompt, body | {"prompt": prompt})
 
     def continue_text(self, prompt: str, body: Json) -> Completion:
-        label = question_label(self.settings)
-        reply = self.post("/completions", {"stop": sorted({"\n" + label, "\nQ:"})} | body)
+        stops = sorted({"\n" + question_label(self.settings), "\nQ:"})
+        reply = self.post("/completions", {"stop": stops} | body)
         text = opened_thinking(prompt) + reply.text
         tokens_left = self.settings.max_tokens - (reply.tokens or 0)
         if reply.finish == "stop" and text.count("<think>") > text.count("</think>") and tokens_left > 0:
             # The server stopped inside <think>: go on from there, and find the end here.
-            body = body | {"prompt": prompt + reply.text, "max_tokens": tokens_left}
-            rest = self.post("/completions", body)
+            rest = self.post(
+                "/completions", body | {"prompt": prompt + reply.text, "max_tokens": tokens_left}
+            )
             tokens = reply.tokens and reply.tokens + (rest.tokens or 0)
             text, reply = text + rest.text, Completion("", tokens, None, rest.finish)
-        kept = before_new_question(text, label)
-        return reply._replace(text=kept, finish=reply.finish if kept == text else "stop")
+        return end_at_new_question(reply._replace(text=text), self.settings)
 
     def generate(self, queue: deque[Request], tick: Tick) -> Finished:
         replies: SimpleQueue[tuple[Request, Completion | Exception]] = SimpleQueue()
@@ -1342,16 +1441,14 @@ class Run:
 def read_completion(record: Record) -> Completion:
     text, tokens, logprob, finish = (record.get(name) for name in Completion._fields)
     finish = str(finish or "stop").strip().lower()
-    checks = {
-        "'text' must be a string": isinstance(text, str),
-        "'tokens' must be a count": tokens is None or (type(tokens) in (int, float) and 0 <= tokens < 1e9),
-        "'logprob' must be a number up to 0": logprob is None
-        or (type(logprob) in (int, float) and -1e300 < logprob < 1e-3),
-        "'finish' must be stop or length": finish in ("stop", "length"),
-    }
-    for message, passed in checks.items():
-        if not passed:
-            raise record.error(f"a completion's {message}")
+    if not isinstance(text, str):
+        raise record.error("a completion's 'text' must be a string")
+    if tokens is not None and not (type(tokens) in (int, float) and 0 <= tokens < 1e9):
+        raise record.error("a completion's 'tokens' must be a count")
+    if logprob is not None and not (type(logprob) in (int, float) and -1e300 < logprob < 1e-3):
+        raise record.error("a completion's 'logprob' must be a number up to 0")
+    if finish not in ("stop", "length"):
+        raise record.error("a completion's 'finish' must be stop or length")
     return Completion(text, None if tokens is None else int(tokens), logprob, finish)
 
 
@@ -1376,18 +1473,21 @@ def read_pool(name: str, records: Sequence[Record], layout: Layout) -> Run:
     return run
 
 
-def read_cache(name: str, records: Sequence[Record]) -> Run:
-    header = records[0]
+def read_settings(header: Record) -> Json:
     if (version := header.get("version")) != FORMAT_VERSION:
         raise header.error(
             f"this cache has format version {version}, and this release reads version "
             f"{FORMAT_VERSION}: upgrade self-consistency"
         )
-    settings = header.get("settings")
     numbers = [header.get(f"settings.{name}") for name in ("temperature", "top_p", "top_k", "max_tokens")]
     readable = header.get("settings.model") and str(header.get("settings.answer_type")) in ANSWER_TYPES
     if not readable or not all(isinstance(number, int | float) for number in numbers):
         raise header.error("the cache's settings are damaged")
+    return dict(header.get("settings"))
+
+
+def read_cache(name: str, records: Sequence[Record]) -> Run:
+    settings = read_settings(records[0])
     run, seconds = Run(name, settings["answer_type"], settings=settings), 0.0
     for record in records[1:]:
         match record.content:
@@ -1456,17 +1556,15 @@ def contrast(first: Any, second: Any) -> tuple[str, str]:
 
 def check_same_experiment(run: Run, settings: Json, problems: Sequence[Problem]) -> None:
     changes = {flag(key): pair for key, pair in differences(run.settings or {}, settings).items()}
-    for index, (old, new) in enumerate(zip(run.problems, problems, strict=False)):
-        for key, pair in differences(old._asdict(), new._asdict()).items():
+    for index, (stored, given) in enumerate(zip(run.problems, problems, strict=False)):
+        for key, pair in differences(stored._asdict(), given._asdict()).items():
             changes[f"problem {index}'s {key}"] = pair
     if changes:
-        lines = (
-            "  {}: {} in the cache, {} now\n".format(key, *contrast(*changes[key]))
-            for key in list(changes)[:8]
-        )
-        raise UserError(
-            f"{run.name} holds another experiment:\n{''.join(lines)}Undo that, or choose another --out."
-        )
+        message = f"{run.name} holds another experiment:\n"
+        for key in list(changes)[:8]:
+            old, new = contrast(*changes[key])
+            message += f"  {key}: {old} in the cache, {new} now\n"
+        raise UserError(message + "Undo that, or choose another --out.")
 
 
 class CacheWriter:
@@ -1526,6 +1624,13 @@ def locked(path: Path) -> Iterator[BinaryIO]:
         finally:
             if not existed and not os.fstat(file.fileno()).st_size:
                 path.unlink(missing_ok=True)
+
+
+def stored_settings(settings: Settings, answer_type: str) -> Json:
+    stored = asdict(settings) | {"answer_type": answer_type}
+    stored["base_url"] = settings.base_url and public_url(settings.base_url)
+    # As floats, so that a notebook's 1 names the same file as the command line's 1.0.
+    return stored | {name: float(stored[name]) for name in ("temperature", "top_p")}
 
 
 def default_path(settings: Json, data: Path, first: Problem) -> Path:
@@ -1776,10 +1881,9 @@ def describe_problems(pools: Pools, credits: Floats) -> list[Json]:
         share, greedy = votes / len(answers), pools.greedy_answers[row]
         verdict = outcome(greedy == gold, credits[row]) if gold and pools.run.has_greedy else None
         pattern = "systematic" if share >= 1 / 2 else "mixed" if share >= 1 / 4 else "scattered"
-        described.append(
-            {"id": problem, "gold": gold, "greedy": greedy, "answers": answers, "outcome": verdict}
-            | {"stuck": pattern if verdict == "stuck" else None, "winners": leaders, "agreement": share}
-        )
+        entry: Json = {"id": problem, "gold": gold, "greedy": greedy, "answers": answers, "outcome": verdict}
+        entry |= {"stuck": pattern if verdict == "stuck" else None, "winners": leaders, "agreement": share}
+        described.append(entry)
     return described
 
 
@@ -1845,13 +1949,15 @@ def describe_votes(pools: Pools, credits: Floats, ns: Sequence[int], analysis: A
 
 
 def describe_gaps(run: Run, plan: Plan, done: int, planned: int) -> list[str]:
-    notes = [f"Unfinished run: only the {done} finished problems of {planned} are analysed."] * (
-        done < planned
-    )
+    notes = []
+    if done < planned:
+        notes.append(
+            f"Unfinished run: the analysis covers only {counted(done, 'finished problem')} of {planned:,}."
+        )
     largest = max(1 + (request.sample or 0) for request in run.completions)
     largest = max([largest, *(other.samples for other in run.plans)])
     if largest > plan.samples and (full := len(finished(run, replace(plan, samples=largest)))) < planned:
-        notes.append(f"A larger pool is unfinished: {full} problems have it (--samples {largest}).")
+        notes.append(f"A larger pool (--samples {largest}) is finished for only {counted(full, 'problem')}.")
     return notes
 
 
@@ -1859,7 +1965,7 @@ def analyze(run: Run, analysis: Analysis = Analysis(), plan: Plan | None = None)
     """Every figure of the report, for the finished problems of a plan."""
     plan = plan or best_plan(run)
     if not (ids := finished(run, plan)):
-        raise UserError(f"{run.name} has no finished problem with {plan.samples} samples yet")
+        raise UserError(f"{run.name} has no finished problem with {counted(plan.samples, 'sample')} yet")
     pools, ns = Pools(run, plan, ids), [] if plan.early_stop else vote_sizes(analysis, plan.samples)
     credits, planned = vote(pools.ballots, analysis.ties), len(run.problems[: plan.limit])
     per_problem = describe_problems(pools, credits)
@@ -1891,17 +1997,21 @@ def analyze(run: Run, analysis: Analysis = Analysis(), plan: Plan | None = None)
     return result | describe_votes(pools, credits, ns, analysis)
 
 
+def finished_questions(run: Run, plan: Plan) -> dict[tuple[str, int], int]:
+    """Ids by question and occurrence, so that a repeated question pairs with the same repeat."""
+    seen: Counter[str] = Counter()
+    keys = []
+    for problem in run.problems:
+        question = " ".join(problem.question.split())
+        seen[question] += 1
+        keys.append((question, seen[question]))
+    return {keys[problem]: problem for problem in finished(run, plan)}
+
+
 def shared_pools(runs: Sequence[Run]) -> list[Pools]:
     """Each run's pools for the finished questions that all share, in the same order."""
-    plans, ids = [best_plan(run) for run in runs], []
-    for run, plan in zip(runs, plans, strict=True):
-        seen: Counter[str] = Counter()  # a repeated question pairs with the same repeat
-        keys = []
-        for problem in run.problems:
-            question = " ".join(problem.question.split())
-            seen[question] += 1
-            keys.append((question, seen[question]))
-        ids.append({keys[problem]: problem for problem in finished(run, plan)})
+    plans = [best_plan(run) for run in runs]
+    ids = list(map(finished_questions, runs, plans))
     if not (shared := [key for key in ids[0] if all(key in own for own in ids)]):
         raise UserError("the two runs share no finished question")
     return [
@@ -1970,6 +2080,11 @@ def columns(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)
 
 
+def pad(text: str, width: int, right: bool = True) -> str:
+    spaces = " " * (width - columns(text))
+    return spaces + text if right else text + spaces
+
+
 def literal(text: str) -> str:
     """Outside text on one line, with no meaning to a terminal or to Markdown."""
     return re.sub(r"[\\`*|<\[$~&]|(?<!\w)_", r"\\\g<0>", printable(" ".join(text.split())))
@@ -1982,10 +2097,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     for index, column in enumerate(kept):
         cells = ["" if cell is None else str(cell) for cell in column]
         width = max(3, *map(columns, cells))
-        padded = [
-            " " * (width - columns(cell)) + cell if index else cell + " " * (width - columns(cell))
-            for cell in cells
-        ]
+        padded = [pad(cell, width, right=index > 0) for cell in cells]
         aligned.append([padded[0], "-" * (width - 1) + (":" if index else "-"), *padded[1:]])
     return "\n".join(f"| {' | '.join(row)} |" for row in zip(*aligned, strict=True))
 
@@ -2017,19 +2129,21 @@ def title(result: Json) -> str:
     return str(result["settings"]["model"] if result["settings"] else Path(result["file"]).name)
 
 
+def sampling_sentence(settings: Json) -> str:
+    top_k = f"top-k {settings['top_k']}, " if settings["top_k"] else ""
+    limit = counted(settings["max_tokens"], "token")
+    return f"Temperature {settings['temperature']:g}, top-p {settings['top_p']:g}, {top_k}at most {limit}."
+
+
 def heading_section(result: Json) -> Iterator[str]:
-    settings, drawn = result["settings"], sum(len(problem["answers"]) for problem in result["per_problem"])
-    top_k = f"top-k {settings['top_k']}, " if settings and settings["top_k"] else ""
-    sampling = "Temperature {temperature:g}, top-p {top_p:g}, {}at most {max_tokens} tokens."
+    pool = ("up to " if result["early_stopped"] else "") + counted(result["pool"], "sample")
+    drawn = counted(sum(len(problem["answers"]) for problem in result["per_problem"]), "sample")
+    were = "was" if result["truncated"] == 1 else "were"
     yield "# " + literal(title(result))
     yield paragraph(
-        "{problems:,} problems, {}{pool:,} samples each.".format(
-            "up to " * result["early_stopped"], **result
-        ),
-        settings and sampling.format(top_k, **settings),
-        "Of {:,} samples, {unparsed:,} gave no answer and {truncated:,} were cut off.".format(
-            drawn, **result
-        ),
+        f"{counted(result['problems'], 'problem')}, {pool} each.",
+        result["settings"] and sampling_sentence(result["settings"]),
+        f"Of {drawn}, {result['unparsed']:,} gave no answer and {result['truncated']:,} {were} cut off.",
         *result["notes"],
     )
 
@@ -2071,9 +2185,8 @@ def cost_section(result: Json) -> Iterator[str]:
 
 
 def outcome_section(result: Json) -> Iterator[str]:
-    sentences = [
-        "Stuck: {systematic} systematic, {mixed} mixed, {scattered} scattered.".format(**result["stuck"])
-    ]
+    kinds = ", ".join(f"{count} {name}" for name, count in result["stuck"].items())
+    sentences = [f"Stuck: {kinds}."]
     for name in ("broken", "systematic"):
         if ids := [str(p["id"]) for p in result["per_problem"] if name in (p["outcome"], p["stuck"])]:
             sentences.append(f"- {name.capitalize()} ids: {', '.join(ids)}")
@@ -2142,7 +2255,7 @@ def format_comparison(result: Json) -> str:
         for name, e in rows.items()
         if e
     ]
-    heading = f"# B against A on {result['problems']:,} shared problems"
+    heading = f"# B against A on {counted(result['problems'], 'shared problem')}"
     return "\n\n".join(
         [heading, "\n".join(lines), table(["Vote", "A, %", "B, %", "B - A", "95% interval"], cells)]
     )
@@ -2150,16 +2263,12 @@ def format_comparison(result: Json) -> str:
 
 def format_votes(problem: Json) -> str:
     counts = problem["votes"] | ({"(no answer)": problem["abstained"]} if problem["abstained"] else {})
-    width, scale = (
-        max((columns(clip(answer, 24)) for answer in counts), default=0),
-        max(20, 0, *counts.values()),
-    )
+    width = max((columns(clip(answer, 24)) for answer in counts), default=0)
+    scale = max([20, *counts.values()])
     lines = []
     for answer, count in counts.items():
-        name, bar = clip(answer, 24), "█" * math.ceil(40 * count / scale)
-        lines.append(
-            f"{' ' * (width - columns(name))}{name} {bar} {count}{' (gold)' * (answer == problem['gold'])}"
-        )
+        bar, mark = "█" * math.ceil(40 * count / scale), " (gold)" if answer == problem["gold"] else ""
+        lines.append(f"{pad(clip(answer, 24), width)} {bar} {count}{mark}")
     return "\n".join(lines)
 
 
@@ -2170,17 +2279,11 @@ def format_completion(completion: Json) -> str:
 
 
 def format_problem(problem: Json) -> str:
-    blocks = [
-        f"# Problem {problem['id']}",
-        problem["question"],
-        f"Gold answer: {problem['gold'] or 'none'}",
-        format_votes(problem),
-    ]
+    blocks = [f"# Problem {problem['id']}", problem["question"]]
+    blocks += [f"Gold answer: {problem['gold'] or 'none'}", format_votes(problem)]
     if greedy := problem["greedy"]:
-        blocks += [
-            f"## Greedy, which has no vote: {greedy['answer'] or 'no answer'}",
-            format_completion(greedy),
-        ]
+        blocks.append(f"## Greedy, which has no vote: {greedy['answer'] or 'no answer'}")
+        blocks.append(format_completion(greedy))
     groups = defaultdict(list)
     for completion in problem["completions"]:
         groups[completion["answer"]].append(format_completion(completion))
@@ -2191,16 +2294,14 @@ def format_problem(problem: Json) -> str:
 
 
 def format_answer(problem: Json) -> str:
-    leaders, completions = problem["winners"], problem["completions"]
-    if not leaders:
-        verdict = f"No answer in {len(completions)} samples. Check --answer-type and --max-tokens."
+    leaders, samples = problem["winners"], len(problem["completions"])
+    support = f"{max(problem['votes'].values(), default=0)} of {counted(samples, 'vote')}"
+    if problem["tie"]:
+        verdict = f"Tie: {', '.join(leaders)} ({support} each)"
+    elif leaders:
+        verdict = f"Answer: {leaders[0]} ({support})"
     else:
-        support = f"{problem['votes'][leaders[0]]} of {len(completions)} votes"
-        verdict = (
-            f"Tie: {', '.join(leaders)} ({support} each)"
-            if problem["tie"]
-            else f"Answer: {leaders[0]} ({support})"
-        )
+        verdict = f"No answer in {counted(samples, 'sample')}. Check --answer-type and --max-tokens."
     return printable("\n\n".join([verdict, format_votes(problem), format_completion(problem["path"])]))
 
 
@@ -2242,12 +2343,11 @@ def plot(result: Json, path: str | Path) -> None:
         by_cost.plot(spent, 100 * stop["accuracy"], marker, color="#D55E00", fillstyle="none", label=label)
     by_n.set(xlabel="Samples in the vote, N", ylabel="Accuracy, %", xlim=(0, None))
     by_cost.set(xlabel="Generated tokens per problem" if in_tokens else "Samples per problem", xlim=(0, None))
-    handles = {
-        handle.get_label(): handle for axes in figure.axes for handle in axes.get_legend_handles_labels()[0]
-    }
+    handles = {h.get_label(): h for axes in figure.axes for h in axes.get_legend_handles_labels()[0]}
     figure.legend(handles=handles.values(), loc="outside right center", frameon=False, fontsize="small")
-    planned = f" of {problems + result['unfinished']}" if result["unfinished"] else ""
-    figure.suptitle(printable(f"{title(result)}, {problems}{planned} problems"), parse_math=False)
+    part = f"{problems:,} of " if result["unfinished"] else ""
+    extent = part + counted(problems + result["unfinished"], "problem")
+    figure.suptitle(printable(f"{title(result)}, {extent}"), parse_math=False)
     figure.savefig(path)
 
 
@@ -2268,9 +2368,8 @@ def make_sampler(settings: Settings, runtime: Runtime, problems: Sequence[Proble
 def environment(sampler: Decoder | Server) -> Json:
     from importlib.metadata import version
 
-    versions = {"self-consistency": __version__} | {
-        name: version(name) for name in ("numpy", *sampler.libraries)
-    }
+    versions = {"self-consistency": __version__}
+    versions |= {name: version(name) for name in ("numpy", *sampler.libraries)}
     return {"versions": versions, "device": sampler.device, "batch_size": sampler.batch_size}
 
 
@@ -2289,11 +2388,10 @@ def fill(run: Run, plan: Plan, sampler: Decoder | Server) -> Finished:
             nonlocal tokens
             tokens += new_tokens
             elapsed = max(1e-3, time.monotonic() - started)
-            # Until completions finish, the token limit is the only measure of progress.
-            share = max(
-                (len(run.completions) - stored) / asked, tokens / (asked * sampler.settings.max_tokens)
-            )
-            left = tqdm.format_interval(max(0, elapsed / share - elapsed)) if share else "?"
+            share = (len(run.completions) - stored) / asked
+            least = tokens / (asked * sampler.settings.max_tokens)  # all there is until completions finish
+            bound, share = "at most " if least > share else "", max(share, least)
+            left = bound + tqdm.format_interval(max(0, elapsed / share - elapsed)) if share else "?"
             speed = f"{tokens / elapsed:,.0f} tokens/s"
             bar.desc = f"{problems - len(pending)}/{problems} problems, {speed}, {left} left"
             bar.n = min(1, share)
@@ -2329,9 +2427,7 @@ def generate(
             "set --choices-field, or --answer-type text"
         )
     settings = replace(settings, prompt=resolve_prompt(settings, answer_type))
-    stored = asdict(settings) | {"answer_type": answer_type}
-    stored |= {"base_url": settings.base_url and public_url(settings.base_url)}
-    stored |= {name: float(stored[name]) for name in ("temperature", "top_p")}  # 1 names the file as 1.0 does
+    stored = stored_settings(settings, answer_type)
     path = Path(out or default_path(stored, Path(data), problems[0]))
     chosen = problems[: plan.limit]
     plan = replace(plan, limit=len(chosen))
@@ -2346,9 +2442,7 @@ def generate(
                 writer.begin(plan, environment(sampler))
                 for request, completion in fill(run, plan, sampler):
                     writer.add(request, completion)
-            elif not any(
-                old.early_stop == plan.early_stop and old.samples >= plan.samples for old in run.plans
-            ):
+            elif not any(old.covers(plan) for old in run.plans):  # so that `analyze` can choose it
                 writer.begin(plan, {})
     except BrokenPipeError:
         raise
@@ -2473,7 +2567,7 @@ def execute(args: argparse.Namespace) -> tuple[Json, Callable[[Json], str]]:
         result = analyze(run, analysis, plan)
     if count := result["identical"]:
         tell(
-            f"warning: in {count} of {result['problems']} problems all samples are identical. "
+            f"warning: in {count} of {counted(result['problems'], 'problem')} all samples are identical. "
             "Unless the replies are very short, check the temperature and any server's seeding."
         )
     return result, format_report

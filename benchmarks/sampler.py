@@ -33,5 +33,5 @@ def race(rows: int) -> list[object]:
 
 
 if __name__ == "__main__":
-    sc.load_openblas()
+    sc.import_mlx()
     print(sc.table(["Rows", "mlx-lm", "Ours", "Ours, in MLX as on a GPU"], map(race, (32, 128))))

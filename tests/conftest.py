@@ -7,7 +7,7 @@ from tiny_models import save_tiny_model
 
 import self_consistency as sc
 
-sc.load_openblas()  # before any test imports MLX
+sc.import_mlx()  # before any test imports MLX
 
 
 class Outcome(NamedTuple):

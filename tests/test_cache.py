@@ -104,7 +104,7 @@ def test_a_cache_saved_by_an_editor_resumes_whole(cli, run_args, server, newline
 def test_an_unfinished_run_is_analysed_on_its_finished_problems(cli, run_args):
     cli(*run_args, "--batch-size", 1)
     CACHE.write_bytes(CACHE.read_bytes()[:-20])
-    assert "only the 2 finished problems of 3" in " ".join(cli("analyze", CACHE).out.split())
+    assert "only 2 finished problems of 3" in " ".join(cli("analyze", CACHE).out.split())
 
 
 def test_an_unfinished_larger_pool_does_not_hide_the_finished_one(cli, run_args):

@@ -1,24 +1,13 @@
 """The batched decoder against mlx-lm's own generation, on tiny random models."""
 
-from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+from decoding import REQUESTS, complete, decoder
 
 import self_consistency as sc
-
-PROMPTS = ["one 1", "one 22 tenses in a season 3456", "one", "one 987 stones"]
-REQUESTS = [sc.Request(problem, sample) for problem in range(4) for sample in (None, 0, 1, 2, 3)]
-
-
-def decoder(folder, batch_size=8, prompts=PROMPTS, **settings):
-    settings = sc.Settings(folder, **{"max_tokens": 70, **settings})
-    return sc.Decoder(settings, sc.Runtime(batch_size), prompts)
-
-
-def complete(decoder, requests=REQUESTS):
-    return dict(decoder.generate(deque(requests), lambda tokens: None))
 
 
 def texts(completions):
@@ -92,71 +81,17 @@ def test_it_pays_for_each_prompt_once_and_not_for_finished_rows(tiny):
 
 def test_raw_generation_stops_at_a_new_question(tiny):
     batched = decoder(tiny(), raw=True)
-    row = sc.Row(sc.Request(0, 0), None, 0, 70)
+    row = sc.Row(sc.Request(0, 0), None, [0], 70)
     outcomes = [batched.advance(row, token, -1) for token in batched.tokenizer.encode("a Q: 5\nQ:")]
     assert outcomes == [None] * 8 + [("a Q: 5", 9, -9, "stop")]
 
 
-def test_the_batch_fits_the_memory_that_is_there(tiny, monkeypatch):
-    def batch_size(spare_bytes, max_tokens=1000):
-        monkeypatch.setattr(sc, "memory_budget", lambda: sc.WORKSPACE + spare_bytes)
-        return decoder(tiny(), batch_size=None, max_tokens=max_tokens).batch_size
+def test_a_notebook_may_generate_from_any_thread(tiny):
+    def job():
+        return complete(decoder(tiny(), max_tokens=5))
 
-    row = 2 * 2 * 2 * 8 * 4 * sc.USUAL_LENGTH  # keys and values, layers, heads, head size, bytes, tokens
-    assert [batch_size(rows * row) for rows in (14, 60, 100, 1000)] == [10, 32, 64, 128]
-    assert batch_size(100 * row, max_tokens=2000) == 64  # a generous limit costs no rows
-    with pytest.raises(sc.UserError, match="too little memory"):
-        batch_size(4 * row)
-
-
-@pytest.mark.parametrize("name", ["plain", "sliding", "hybrid", "recurrent", "reads_values"])
-@pytest.mark.parametrize("on_cpu", [True, False])
-def test_rows_paused_at_any_moment_go_on_where_they_were(tiny, name, on_cpu):
-    batched = decoder(tiny(name), 16, temperature=5, top_p=1, max_tokens=30)
-    batched.on_cpu = on_cpu
-    expected, random, ticks, paused = complete(batched), np.random.default_rng(0), [], []
-    batched.crowded = lambda: len(batched.rows) > 1 and random.random() < 0.2
-
-    def tick(tokens):
-        ticks.append(tokens)
-        paused.extend(len(row.tokens) for row in batched.paused)
-
-    completions = list(batched.generate(deque(REQUESTS), tick))
-    assert max(paused) > 1 and len(completions) == len(REQUESTS)
-    assert sum(ticks) == sum(completion.tokens for completion in expected.values())  # none drawn twice
-    for request, completion in completions:
-        assert completion == pytest.approx(expected[request], abs=2e-3)
-
-
-@pytest.mark.parametrize("name", ["plain", "own_attention"])
-def test_long_rows_stay_within_memory(tiny, name):
-    batched, held = decoder(tiny(name), max_tokens=270), []
-    batched.tokenizer.eos_token_ids.clear()
-    batched.spare = batched.token_bytes * 2200
-
-    def tick(_):
-        held.append(sum(layer.nbytes for layer in batched.caches))
-
-    completions = dict(batched.generate(deque(REQUESTS[:8]), tick))
-    assert [completion.tokens for completion in completions.values()] == [270] * 8
-    assert len(held) > 2 * 270 - 256 and batched.spare / 2 < max(held) < batched.spare
-
-
-def test_the_default_job_fits_an_8_gb_mac(tiny, monkeypatch):
-    """From the default model's shape alone: MLX is lazy, so no weight is ever made."""
-    import mlx.core as mx
-    import mlx.nn as nn
-    from mlx_lm.models import qwen2
-
-    shape = qwen2.ModelArgs("qwen2", 1536, 28, 8960, 12, 1e-6, 151_936, 2)
-    shaped = decoder(tiny(), max_tokens=1024)
-    shaped.model, shaped.prompts = qwen2.Model(shape), [[0] * 200]
-    shaped.model.set_dtype(mx.float16)
-    nn.quantize(shaped.model, 64, 4)
-    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 2**33 * 2 // 3})
-    shaped.on_cpu = False
-    shaped.plan_memory(None)
-    assert shaped.batch_size == 128
+    with ThreadPoolExecutor(1) as pool:
+        assert job() == pool.submit(job).result()
 
 
 def test_model_faults_get_a_message_and_leave_no_file(cli, tiny):
@@ -167,14 +102,6 @@ def test_model_faults_get_a_message_and_leave_no_file(cli, tiny):
     assert not Path("cache.jsonl").exists()
     assert "NaN" in cli(*run, tiny("nan")).error
     assert not sc.load("cache.jsonl").completions
-
-
-def test_a_failed_allocation_gets_a_message(cli, tiny, monkeypatch):
-    def fail(*_):
-        raise RuntimeError("[metal::malloc] Resource limit (499000) exceeded.")
-
-    monkeypatch.setattr(sc.Decoder, "prefill", fail)
-    assert "smaller --batch-size" in cli("run", "--model", tiny()).error
 
 
 def test_resuming_and_growing_give_the_samples_of_one_run(cli, tiny):

@@ -163,3 +163,9 @@ def test_a_closed_pipe_gets_one_line(pool):
         process.stdout.close()
         [message] = process.stderr.read().splitlines()
     assert "pipe closed" in message and process.returncode == 141
+
+
+def test_one_of_anything_is_singular(cli, pool):
+    path = pool("1:1")
+    assert "1 problem, 1 sample each. Of 1 sample," in cli("analyze", path).out
+    assert "on 1 shared problem\n" in cli("compare", path, path).out
