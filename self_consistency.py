@@ -619,9 +619,9 @@ def read_problems(records: Sequence[Record], layout: Layout) -> tuple[list[Probl
     """The problems and their answer type. Gold answers are all there or all absent."""
     options = [read_options(record, layout.choices_field) for record in records]
     questions = [read_question(r, layout.question_field, o) for r, o in zip(records, options, strict=True)]
-    golds = (
-        [r.require(layout.answer_field) for r in records] if has_gold(records, layout.answer_field) else []
-    )
+    golds = []
+    if has_gold(records, layout.answer_field):
+        golds = [record.require(layout.answer_field) for record in records]
     answer_type = layout.answer_type or ("choice" if any(options) else guess_type(questions, golds))
     problems = [Problem(question, None) for question in questions]
     for index, gold in enumerate(golds):
@@ -632,6 +632,18 @@ def read_problems(records: Sequence[Record], layout: Layout) -> tuple[list[Probl
                 "Correct it, or set --answer-field or --answer-type"
             )
         problems[index] = Problem(questions[index], canonical)
+    return problems, answer_type
+
+
+def load_problems(path: Path, layout: Layout = Layout()) -> tuple[list[Problem], str]:
+    """The problems of a file, fit to put to a model, and their answer type."""
+    records = read_records(path, path.read_bytes(), layout.question_field)
+    problems, answer_type = read_problems(records, layout)
+    if answer_type == "choice" and not all(lists_options(problem.question) for problem in problems):
+        raise UserError(
+            "the answers are letters, but the model would see no options: "
+            "set --choices-field, or --answer-type text"
+        )
     return problems, answer_type
 
 
@@ -1288,13 +1300,32 @@ def public_url(url: str) -> str:
     raise UserError("--base-url must look like http://localhost:8080/v1")
 
 
+class Credentials(NamedTuple):
+    authorization: str | None  # the header
+    query: dict[str, str]
+    secrets: set[str]  # to strike from messages
+
+
+def read_credentials(url: str, key_variable: str | None) -> Credentials:
+    key = os.environ.get(key_variable, "").strip() if key_variable else ""
+    if key_variable and not re.fullmatch("[!-~]+", key):
+        raise UserError("--api-key-env must be the name of an environment variable that holds a key")
+    parts = urlsplit(url)
+    query = dict(parse_qsl(parts.query))
+    login = unquote(f"{parts.username}:{parts.password or ''}") if parts.username else ""
+    basic = base64.b64encode(login.encode()).decode()
+    secrets = {key, basic, unquote(parts.password or parts.username or ""), *query.values()} - {""}
+    return Credentials(f"Bearer {key}" if key else f"Basic {basic}" if basic else None, query, secrets)
+
+
 def read_reply(reply: Any) -> Completion:
     """Raises LookupError, TypeError or AttributeError unless the reply is a completion."""
     choice = reply["choices"][0]
     if choice["finish_reason"] not in ("stop", "length"):
         raise LookupError(f"finish_reason is {choice['finish_reason']!r}")
     message = choice["message"] if "message" in choice else {"content": choice["text"]}
-    text = "" + (message.get("content") or "")
+    if not isinstance(text := message.get("content") or "", str):
+        raise TypeError("the content is not text")
     if thinking := message.get("reasoning") or message.get("reasoning_content"):
         text = f"<think>{thinking}</think>{text}" if text else f"<think>{thinking}"
     tokens = (reply.get("usage") or {}).get("completion_tokens")
@@ -1320,14 +1351,7 @@ class Server:
         self.batch_size = runtime.batch_size or 16
         if clash := sorted(OWN_FIELDS & set(settings.extra or ())):
             raise UserError(f"--extra cannot set {', '.join(clash)}: the experiment controls that")
-        key = os.environ.get(runtime.api_key_env, "").strip() if runtime.api_key_env else ""
-        if runtime.api_key_env and not re.fullmatch("[!-~]+", key):
-            raise UserError("--api-key-env must be the name of an environment variable that holds a key")
-        parts = urlsplit(url)
-        query = dict(parse_qsl(parts.query))
-        login = unquote(f"{parts.username}:{parts.password or ''}").encode() if parts.username else b""
-        basic = base64.b64encode(login).decode()
-        self.secrets = {key, basic, unquote(parts.password or parts.username or ""), *query.values()} - {""}
+        authorization, query, self.secrets = read_credentials(url, runtime.api_key_env)
         self.client = openai.OpenAI(
             base_url=self.device,
             api_key="unused",
@@ -1338,9 +1362,7 @@ class Server:
         # The client fills headers from OPENAI_* variables, whatever the address. Send none of them.
         self.headers: Json = {name.lower(): openai.Omit() for name in self.client.default_headers}
         self.headers |= {"accept": "application/json", "content-type": "application/json"}
-        self.headers["authorization"] = (
-            f"Bearer {key}" if key else f"Basic {basic}" if basic else openai.Omit()
-        )
+        self.headers["authorization"] = authorization or openai.Omit()
 
     def post(self, path: str, body: Json) -> Completion:
         for _ in range(3):  # the client retries failed requests, but not unusable replies
@@ -1369,9 +1391,8 @@ class Server:
         tokens_left = self.settings.max_tokens - (reply.tokens or 0)
         if reply.finish == "stop" and text.count("<think>") > text.count("</think>") and tokens_left > 0:
             # The server stopped inside <think>: go on from there, and find the end here.
-            rest = self.post(
-                "/completions", body | {"prompt": prompt + reply.text, "max_tokens": tokens_left}
-            )
+            body = body | {"prompt": prompt + reply.text, "max_tokens": tokens_left}
+            rest = self.post("/completions", body)
             tokens = reply.tokens and reply.tokens + (rest.tokens or 0)
             text, reply = text + rest.text, Completion("", tokens, None, rest.finish)
         return end_at_new_question(reply._replace(text=text), self.settings)
@@ -1399,13 +1420,16 @@ class Server:
                 tick(reply.tokens or 0)
                 yield request, reply
         if failure:
-            cause = f"{failure} {getattr(failure, 'body', None) or failure.__cause__ or ''}"
-            for secret in sorted(self.secrets, key=len, reverse=True):
-                cause = cause.replace(secret, "***")
-            raise UserError(
-                f"a request to {self.device} failed: {clip(cause.strip(), 500)}\n"
-                "Check the server and --model, then run the same command to go on."
-            )
+            raise self.explain(failure)
+
+    def explain(self, failure: Exception) -> UserError:
+        cause = f"{failure} {getattr(failure, 'body', None) or failure.__cause__ or ''}"
+        for secret in sorted(self.secrets, key=len, reverse=True):
+            cause = cause.replace(secret, "***")
+        return UserError(
+            f"a request to {self.device} failed: {clip(cause.strip(), 500)}\n"
+            "Check the server and --model, then run the same command to go on."
+        )
 
 
 # ======================================================================================
@@ -1951,9 +1975,7 @@ def describe_votes(pools: Pools, credits: Floats, ns: Sequence[int], analysis: A
 def describe_gaps(run: Run, plan: Plan, done: int, planned: int) -> list[str]:
     notes = []
     if done < planned:
-        notes.append(
-            f"Unfinished run: the analysis covers only {counted(done, 'finished problem')} of {planned:,}."
-        )
+        notes.append(f"Unfinished run: this covers only {counted(done, 'finished problem')} of {planned:,}.")
     largest = max(1 + (request.sample or 0) for request in run.completions)
     largest = max([largest, *(other.samples for other in run.plans)])
     if largest > plan.samples and (full := len(finished(run, replace(plan, samples=largest)))) < planned:
@@ -2256,9 +2278,8 @@ def format_comparison(result: Json) -> str:
         if e
     ]
     heading = f"# B against A on {counted(result['problems'], 'shared problem')}"
-    return "\n\n".join(
-        [heading, "\n".join(lines), table(["Vote", "A, %", "B, %", "B - A", "95% interval"], cells)]
-    )
+    header = ["Vote", "A, %", "B, %", "B - A", "95% interval"]
+    return "\n\n".join([heading, "\n".join(lines), table(header, cells)])
 
 
 def format_votes(problem: Json) -> str:
@@ -2419,13 +2440,7 @@ def generate(
     runtime: Runtime = Runtime(),
 ) -> tuple[Run, Plan]:
     """Add what the cache lacks. Returns its contents, and the plan with its limit filled in."""
-    records = read_records(Path(data), Path(data).read_bytes(), layout.question_field)
-    problems, answer_type = read_problems(records, layout)
-    if answer_type == "choice" and not all(lists_options(problem.question) for problem in problems):
-        raise UserError(
-            "the answers are letters, but the model would see no options: "
-            "set --choices-field, or --answer-type text"
-        )
+    problems, answer_type = load_problems(Path(data), layout)
     settings = replace(settings, prompt=resolve_prompt(settings, answer_type))
     stored = stored_settings(settings, answer_type)
     path = Path(out or default_path(stored, Path(data), problems[0]))
@@ -2500,9 +2515,8 @@ def make_parser() -> Parser:
         added.add_options(*groups)
         return added
 
-    run = command(
-        "run", "generate what the cache lacks, then analyse it", Settings, Plan, Runtime, Layout, Analysis
-    )
+    run = command("run", "generate what the cache lacks, then analyse it", Settings, Plan, Runtime)
+    run.add_options(Layout, Analysis)
     run.add_argument("--data", type=Path, default=BUNDLED_PROBLEMS, help="problems (default: 150 of GSM8K)")
     run.add_argument("--out", type=Path, help="the cache (default: in results/, named from the settings)")
     report = command("analyze", "analyse a cache or a plain pool, with no model", Layout, Analysis)

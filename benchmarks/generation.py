@@ -45,9 +45,9 @@ def load_peer(job: Job) -> tuple[Any, Any, list[list[int]], sc.Json]:
     from mlx_lm.sample_utils import make_sampler
 
     sc.read_weights(model)
-    records = sc.read_records(sc.BUNDLED_PROBLEMS, sc.BUNDLED_PROBLEMS.read_bytes())
-    template = sc.resolve_prompt(settings, "number")
-    texts = [sc.fill_prompt(template, r.get("question")) for r in records[: job.problems]]
+    problems, answer_type = sc.load_problems(sc.BUNDLED_PROBLEMS)
+    template = sc.resolve_prompt(settings, answer_type)
+    texts = [sc.fill_prompt(template, problem.question) for problem in problems[: job.problems]]
     sampler = make_sampler(settings.temperature, settings.top_p)
     prompts = [sc.encode_prompt(tokenizer, text, raw=False) for text in texts]
     return model, tokenizer, prompts, {"max_tokens": settings.max_tokens, "sampler": sampler}
