@@ -221,6 +221,8 @@ NUMBER = re.compile(
 NUMBER_LEAD = re.compile(r"^(?:[\s*_`\"'<\[({:≈~]|\$(?![\d.])|(?:about|approximately|Rs\.?) |[a-zA-Z] ?=)*")
 # What follows the first term of a sum, such as " apples + 3" or " =".
 SUM = re.compile(r"[^\d=,.;]{0,20}?(?:[-+*/×÷]|\bx\b|\\times|\\cdot|\\div)[ $(]{0,3}\d|[ %]{0,2}=")
+# With no "=" after it, only this much shows that a sum was never worked out: "-" and "/" have other uses.
+OPEN_SUM = re.compile(r"(?: [A-Za-z/]{1,20})? ?(?:[+*×÷]|\\times|/ ?\() ?[$(]{0,2}\d")
 
 
 def number_value(found: re.Match[str]) -> str | None:
@@ -250,7 +252,7 @@ def stated_number(statement: str, question: str) -> str | None:
         _, equals, result = first_sentence(statement).rpartition("=")
         if equals:
             return stated_number(result, question)
-        if re.match(r" ?(?:[+*×÷]|\\times) ?\d", statement[found.end() :]):  # never worked out
+        if OPEN_SUM.match(statement, found.end()):
             return None
     return number_value(found)
 
