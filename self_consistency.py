@@ -11,6 +11,7 @@ settings, answers, problems and prompts, samplers, cache, statistics, results, r
 from __future__ import annotations
 
 import argparse
+import atexit
 import base64
 import codecs
 import copy
@@ -721,6 +722,9 @@ def import_mlx() -> None:
         except OSError:
             tell("warning: a CPU is far slower without OpenBLAS (apt install libopenblas0)")
     import mlx.core as mx
+
+    # After Ctrl-C a step is still running, and OpenBLAS can hang if it shuts down in mid-product.
+    atexit.register(mx.synchronize)
 
 
 def load_model(name: str) -> tuple[Any, Any, float]:

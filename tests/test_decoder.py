@@ -1,5 +1,7 @@
 """The batched decoder against mlx-lm's own generation, on tiny random models."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -92,6 +94,19 @@ def test_a_notebook_may_generate_from_any_thread(tiny):
 
     with ThreadPoolExecutor(1) as pool:
         assert job() == pool.submit(job).result()
+
+
+def test_exit_in_the_middle_of_a_step_is_clean():
+    program = """
+import self_consistency as sc
+sc.import_mlx()
+product = identity = sc.mx.eye(1000)
+for _ in range(40):
+    product = product @ identity
+sc.mx.async_eval(product)
+"""
+    for _ in range(3):
+        assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0
 
 
 def test_model_faults_get_a_message_and_leave_no_file(cli, tiny):
