@@ -1106,9 +1106,12 @@ class Batch:
 
     def join(self, rows: list[Row], prefilled: list[Any]) -> None:
         caches = self.replicate(prefilled, len(rows))
-        for layer, newcomers in zip(self.caches, caches, strict=False):
-            layer.extend(newcomers)
-        self.rows, self.caches = self.rows + rows, self.caches or caches
+        if self.rows:
+            for layer, newcomers in zip(self.caches, caches, strict=True):
+                layer.extend(newcomers)
+        else:
+            self.caches = caches
+        self.rows = self.rows + rows  # a new list: the running step still holds the old one
 
     def keep(self, indices: list[int]) -> None:
         if not indices:
