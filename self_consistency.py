@@ -33,7 +33,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from fractions import Fraction
-from functools import cache, partial
+from functools import cache, partial, reduce
 from itertools import chain, cycle, takewhile
 from pathlib import Path
 from queue import SimpleQueue
@@ -713,14 +713,19 @@ Tick = Callable[[int], object]
 
 
 @cache
-def import_mlx() -> None:
-    """MLX's Linux wheel uses a very slow reference BLAS unless a better one is loaded first."""
-    global mx
+def openblas() -> ctypes.CDLL | None:
     if sys.platform == "linux":
         try:
-            ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
+            return ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
         except OSError:
             tell("warning: a CPU is far slower without OpenBLAS (apt install libopenblas0)")
+    return None
+
+
+@cache
+def import_mlx() -> None:
+    global mx
+    openblas()  # MLX's Linux wheel uses a very slow reference BLAS unless a better one is loaded first
     import mlx.core as mx
 
     # After Ctrl-C a step is still running, and OpenBLAS can hang if it shuts down in mid-product.
@@ -766,21 +771,6 @@ def rebind(model: Any, original: Callable[..., Any], replacement: Callable[..., 
         source.update({name: replacement for name in source if source[name] is original})
 
 
-def swiglu(gate: mx.array, x: mx.array) -> mx.array:
-    """Replaces mlx-lm's on a CPU, where its exp takes a sixth of each step."""
-    return gate * x / (1 + mx.power(1 / math.e, gate))
-
-
-def tune_for_cpu(model: Any) -> None:
-    from mlx.nn.layers.linear import Linear
-    from mlx_lm.models import activations
-
-    rebind(model, activations.swiglu, swiglu)
-    for layer in model.modules():
-        if type(layer) is Linear:  # BLAS reads a matrix faster when it is stored by column
-            layer.weight = mx.contiguous(layer.weight.T).T
-
-
 def encode_prompt(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
     if raw:
         return list(tokenizer.encode(prompt))
@@ -788,6 +778,72 @@ def encode_prompt(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
         raise UserError("this model has no chat template: add --raw")
     message = {"role": "user", "content": prompt}
     return list(tokenizer.apply_chat_template([message], add_generation_prompt=True))
+
+
+# ---- Using a CPU's cores -------------------------------------------------------------
+
+FEW_CORES = 4  # one core adds up the shares of a product, so many shares would cost more than they save
+
+
+@cache
+def cpu_cores() -> int:
+    """Those that OpenBLAS was given, read before `tune_for_cpu` changes that."""
+    return blas.openblas_get_num_threads() if (blas := openblas()) else 1
+
+
+@cache
+def cpu_streams() -> list[Any]:
+    """MLX runs all the operations of a stream on one thread."""
+    return [mx.cpu, *(mx.new_thread_local_stream(mx.cpu) for _ in range(1, min(cpu_cores(), FEW_CORES)))]
+
+
+def shares(length: int) -> list[slice]:
+    step = math.ceil(length / len(cpu_streams()))
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
+def side_by_side(work: Callable[..., mx.array], parts: Iterable[tuple[Any, ...]]) -> list[mx.array]:
+    """Does `work` on each part, with the cores taking turns. A GPU needs no such help."""
+    streams = cpu_streams() if mx.default_device() == mx.cpu else [mx.gpu]
+    results = []
+    for part, stream in zip(parts, cycle(streams)):
+        with mx.stream(stream):
+            results.append(work(*part))
+    return results
+
+
+def swiglu(gate: mx.array, x: mx.array) -> mx.array:
+    """Replaces mlx-lm's, whose exp takes a sixth of each step."""
+    parts = [(gate[rows], x[rows]) for rows in shares(len(gate))]
+    return mx.concatenate(side_by_side(lambda gate, x: gate * x / (1 + mx.power(1 / math.e, gate)), parts))
+
+
+def linear(layer: Any, x: mx.array) -> mx.array:
+    """Replaces MLX's: each core multiplies a share of the inputs."""
+    rows = x.reshape(-1, x.shape[-1])
+    terms = side_by_side(lambda inputs, weight: rows[:, inputs] @ weight, layer._shares)
+    return reduce(mx.add, [*terms, layer.bias] if "bias" in layer else terms).reshape(*x.shape[:-1], -1)
+
+
+def tune_for_cpu(model: Any) -> None:
+    from mlx.nn.layers.embedding import Embedding
+    from mlx.nn.layers.linear import Linear
+    from mlx_lm.models import activations
+
+    rebind(model, activations.swiglu, swiglu)
+    # BLAS's own threads wait on one another when the rows are few. They are still needed for
+    # many cores, and for stacked weights, such as experts, which `linear` never sees.
+    divide = cpu_cores() <= FEW_CORES and all(weight.ndim <= 2 for weight in weights(model))
+    if blas := openblas():
+        blas.openblas_set_num_threads(1 if divide else cpu_cores())
+    for kind, product in (Linear, "__call__"), (Embedding, "as_linear"):
+        tuned = type(kind.__name__, (kind,), {product: linear} if divide else {})
+        for layer in model.modules():
+            if type(layer) is kind:
+                # As [inputs, outputs], BLAS reads it faster and a share needs no copy.
+                stored = mx.contiguous(layer.weight.T)
+                layer.__class__, layer.weight = tuned, stored.T
+                layer._shares = [(inputs, stored[inputs]) for inputs in shares(len(stored))]
 
 
 # ---- Drawing tokens ------------------------------------------------------------------
@@ -960,11 +1016,6 @@ class CohortCache:
         self.cohorts = [cohort for cohort in self.cohorts if cohort.rows]
 
 
-@cache
-def second_cpu_stream() -> Any:
-    return mx.new_thread_local_stream(mx.cpu)
-
-
 def attention(
     queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None
 ) -> mx.array:
@@ -976,13 +1027,7 @@ def attention(
         return usual
     if mask is not cache.MASK or sinks is not None:
         raise TypeError("cohorts take no mask and no attention sinks")
-    # A CPU stream is one thread, and these products are too small for BLAS to spread.
-    device = mx.default_device()
-    streams = cycle([device, second_cpu_stream()] if device == mx.cpu else [device])
-    mixed = []
-    for cohort, rows in cache.spans():
-        with mx.stream(next(streams)):
-            mixed.append(cohort.attend(queries[rows], scale))
+    mixed = side_by_side(lambda cohort, rows: cohort.attend(queries[rows], scale), cache.spans())
     return mx.concatenate(mixed)
 
 

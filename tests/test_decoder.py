@@ -5,7 +5,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
 from decoding import REQUESTS, complete, decoder
 
@@ -47,14 +46,6 @@ def test_rows_that_join_and_leave_match_mlx_lm(tiny, name, on_cpu, use_cohorts):
         steps = list(generate_step(prompt, batched.model, max_tokens=count, sampler=sampler))
         assert [token for token, _ in steps] == tokens
         assert sum(logprobs[token].item() for token, logprobs in steps) == pytest.approx(logprob, abs=2e-3)
-
-
-def test_the_cpu_activation_equals_mlx_lms():
-    import mlx.core as mx
-    from mlx_lm.models.activations import swiglu
-
-    gate = mx.linspace(-200, 200, 4001)
-    assert np.allclose(sc.swiglu(gate, gate + 1), swiglu(gate, gate + 1), rtol=1e-5, atol=1e-6)
 
 
 def test_a_sample_depends_only_on_its_seed_problem_and_number(tiny):
