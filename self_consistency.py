@@ -258,15 +258,36 @@ def stated_number(statement: str, question: str) -> str | None:
     return number_value(found)
 
 
+def numbers_in(text: str) -> list[str | None]:
+    return [number_value(found) for found in NUMBER.finditer(text)]
+
+
+def last_sentence_with_a_number(text: str) -> str:
+    """Up to its last digit, or empty."""
+    last_digit = re.match(r".*[0-9]", text, re.DOTALL)
+    return last_sentence(last_digit[0][-2000:]) if last_digit else ""
+
+
 def closing_number(text: str, question: str) -> str | None:
     """The last number, unless its sentence has a better one, as in "$60 in 3 days"."""
-    if not (last_digit := re.match(r".*[0-9]", text, re.DOTALL)):
+    numbers = numbers_in(last_sentence_with_a_number(text).rpartition("=")[2])
+    given = set(numbers_in(question)) if numbers[1:] else ()
+    return ([number for number in numbers if number not in given] or numbers or [None])[-1]
+
+
+def revised_number(stated: str, before: str, after: str, question: str) -> str | None:
+    """Another number that a reply ends on after stating one, if it is clearly the new answer."""
+    sentence = last_sentence_with_a_number(after)
+    if not sentence or stated.lstrip("-") in numbers_in(sentence.replace("-", " ")):  # "a loss of 5" is -5
         return None
-    sentence = last_sentence(text[max(0, last_digit.end() - 2000) : last_digit.end()])
-    sentence = sentence.rpartition("=")[2]
-    numbers = [number_value(found) for found in NUMBER.finditer(sentence)]
-    given = {number_value(found) for found in NUMBER.finditer(question)} if numbers[1:] else ()
-    return ([number for number in numbers if number not in given] or numbers)[-1]
+    closing = closing_number(after, question)
+    if re.search(r"[Aa]nswer(?:\**:| is that)", sentence):
+        return closing
+    # A number stated before any working is a guess. A check of it would end on a given number.
+    if re.search("[0-9]", before) or closing in numbers_in(question):
+        return None
+    results = {stated_number(result, question) for result in re.findall(r"=([^=\n]{1,80})", after)}
+    return closing if closing in results and stated not in results else None
 
 
 # ---- Text, choices, and yes or no ----------------------------------------------------
@@ -425,7 +446,10 @@ def extract_answer(
         statements.popleft()
     for found in reversed(statements):
         if answer := reader.stated(found["boxed"] or found["rest"], question):
-            return answer
+            if answer_type != "number" or cut_off:
+                return answer
+            before, after = reply[: found.start()], reply[found.end("rest") :]
+            return revised_number(answer, before, after, question) or answer
     for found in reversed(statements):  # "Final answer: she pays $18 for 3 days."
         whole_line = not cut_off or found.end("rest") < len(reply)
         complete = found["boxed"] or (found["final"] is not None and whole_line)

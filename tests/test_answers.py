@@ -64,6 +64,32 @@ def test_numbers(text, expected):
     assert sc.extract_answer(text) == expected
 
 
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        ("#### 12\n\nA day costs 2 * $1.25 = $2.50.\n30 * $2.50 = $75.\nSo it is $75 in 30 days.", "75"),
+        ("#### 12\n\n360 / 12 = 45\nThat makes 45.", "45"),
+        ("5 * 11 = 55\n#### 9\n\n**Answer:** She began with 55 pens.", "55"),
+        ("#### 120\n\nThe final answer is that she has 70 coins.", "70"),
+        # The stated number stands when the rest only explains, checks or adds to it.
+        ("#### 221\n\n1. Price the buns.\n2. Add it all up.", "221"),
+        ("#### 75\n\n30 * 2.5 = 75\nTwice as long would cost 75 * 2 = 150.\nThat is 150.", "75"),
+        ("#### 75\n\nCheck: 75 / 2.5 = 30.\nThat matches the 30 days.", "75"),
+        ("The answer is 75.\nA day costs 2 * 1.25 = 2.5, so he pays 75, or 2.5 a day.", "75"),
+        ("30 * 2.5 = 75\n#### 75\n\nA week would be 7 * 2.5 = 17.5.\nSo 17.5.", "75"),
+        ("#### 7.25\n\nThe answer is rounded to 2 places.", "7.25"),
+        ("4 - 9\n#### -5\n\nAnswer: a loss of $5.", "-5"),
+        ("#### 70\n\nFinal answer: she has 70 gold coins and 40 silver ones.", "70"),
+    ],
+)
+def test_a_reply_may_go_on_to_another_answer(text, expected):
+    assert sc.extract_answer(text, question="What do 30 days cost?") == expected
+
+
+def test_cut_off_working_does_not_replace_a_stated_answer():
+    assert sc.extract_answer("#### 12\n\n3 * 7 = 21\nThen we", finish="length") == "12"
+
+
 def test_an_unmarked_answer_is_not_a_number_repeated_from_the_question():
     question = "What does she earn in 3 days?"
     assert sc.extract_answer("She earns $60 in 3 days.", question=question) == "60"
@@ -149,3 +175,8 @@ def test_a_megabyte_of_one_thing_parses(unit):
     flood = unit * (10**6 // len(unit))
     assert sc.extract_answer(flood + "</think>\n\n#### 5") == "5"
     assert sc.extract_answer(flood) in (None, "1")
+
+
+@pytest.mark.parametrize("unit", ["7", "=", "=7", "= 7 + ", "7."])
+def test_a_megabyte_after_a_stated_answer_parses(unit):
+    assert sc.extract_answer("#### 5\n" + unit * (10**6 // len(unit)) + "\nThat took 2 steps.") == "5"
