@@ -280,8 +280,8 @@ def revised_number(stated: str, before: str, after: str, question: str) -> str |
     sentence = last_sentence_with_a_number(after)
     if not sentence or stated.lstrip("-") in numbers_in(sentence.replace("-", " ")):  # "a loss of 5" is -5
         return None
-    closing = closing_number(after, question)
-    if re.search(r"[Aa]nswer(?:\**:| is that)", sentence):
+    closing = closing_number(sentence, question)
+    if re.search(r"[Aa]nswer(?:\**:| is that)", sentence):  # not any marker: "####" may head a remark
         return closing
     # A number stated before any working is a guess. A check of it would end on a given number.
     if re.search("[0-9]", before) or closing in numbers_in(question):
@@ -391,10 +391,11 @@ class AnswerType(NamedTuple):
     ending: str  # what the built-in prompt asks for
     stated: Callable[[str, str], str | None]  # reads what follows a marker such as "####"
     closing: Callable[[str, str], str | None]  # reads a finished reply that has no marker
+    revised: Callable[[str, str, str, str], str | None] = lambda *_: None  # overrules a marker
 
 
 ANSWER_TYPES = {
-    "number": AnswerType("the final number", stated_number, closing_number),
+    "number": AnswerType("the final number", stated_number, closing_number, revised_number),
     "choice": AnswerType("the letter of the right option", stated_choice, closing_choice),
     "yesno": AnswerType("yes or no", stated_yes_or_no, closing_yes_or_no),
     "text": AnswerType("the final answer alone", stated_text, closing_text),
@@ -446,10 +447,8 @@ def extract_answer(
         statements.popleft()
     for found in reversed(statements):
         if answer := reader.stated(found["boxed"] or found["rest"], question):
-            if answer_type != "number" or cut_off:
-                return answer
             before, after = reply[: found.start()], reply[found.end("rest") :]
-            return revised_number(answer, before, after, question) or answer
+            return answer if cut_off else reader.revised(answer, before, after, question) or answer
     for found in reversed(statements):  # "Final answer: she pays $18 for 3 days."
         whole_line = not cut_off or found.end("rest") < len(reply)
         complete = found["boxed"] or (found["final"] is not None and whole_line)
@@ -806,7 +805,7 @@ def encode_prompt(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
 
 # ---- Using a CPU's cores -------------------------------------------------------------
 
-FEW_CORES = 4  # one core adds up the shares of a product, so many shares would cost more than they save
+FEW_CORES = 4  # one core adds up the shares of a product, and that work grows with their number
 
 
 @cache
@@ -837,7 +836,7 @@ def side_by_side(work: Callable[..., mx.array], parts: Iterable[tuple[Any, ...]]
 
 
 def swiglu(gate: mx.array, x: mx.array) -> mx.array:
-    """Replaces mlx-lm's, whose exp takes a sixth of each step."""
+    """Replaces mlx-lm's, whose exp is slow on a CPU."""
     parts = [(gate[rows], x[rows]) for rows in shares(len(gate))]
     return mx.concatenate(side_by_side(lambda gate, x: gate * x / (1 + mx.power(1 / math.e, gate)), parts))
 
@@ -861,13 +860,15 @@ def tune_for_cpu(model: Any) -> None:
     if blas := openblas():
         blas.openblas_set_num_threads(1 if divide else cpu_cores())
     for kind, product in (Linear, "__call__"), (Embedding, "as_linear"):
-        tuned = type(kind.__name__, (kind,), {product: linear} if divide else {})
+        tuned = type(kind.__name__, (kind,), {product: linear})
         for layer in model.modules():
             if type(layer) is kind:
                 # As [inputs, outputs], BLAS reads it faster and a share needs no copy.
                 stored = mx.contiguous(layer.weight.T)
-                layer.__class__, layer.weight = tuned, stored.T
-                layer._shares = [(inputs, stored[inputs]) for inputs in shares(len(stored))]
+                layer.weight = stored.T
+                if divide:
+                    layer.__class__ = tuned
+                    layer._shares = [(inputs, stored[inputs]) for inputs in shares(len(stored))]
 
 
 # ---- Drawing tokens ------------------------------------------------------------------

@@ -86,3 +86,9 @@ def test_a_failed_allocation_gets_a_message(cli, tiny, monkeypatch):
 
     monkeypatch.setattr(sc, "prefill", fail)
     assert "smaller --batch-size" in cli("run", "--model", tiny()).error
+
+
+def test_the_reserve_for_growth_is_mlx_lms_own_step():
+    from mlx_lm.models.cache import BatchKVCache, BatchRotatingKVCache
+
+    assert BatchKVCache.step == BatchRotatingKVCache.step == sc.MLX_LM_GROWTH
