@@ -383,6 +383,7 @@ STATEMENT = re.compile(
         ) (?=[\s*$]{0,20}?(?P<rest>[^\s*][^\n]{0,200}))""",
     re.VERBOSE,
 )
+STEP = re.compile(r"\n[ \t*#]{0,12}(?:Step (\d\d?)\b|(\d\d?)[.)](?=\** +\S))")
 # The word or sum that a cut-off reply ends in: "#### 12" might have gone on to 120.
 UNFINISHED_END = re.compile(r"(?:[\d$ ,./+*×=-]*(?:[\d,]| ?[+×=/-] ?| \* ?)|[A-Za-z]+)\Z")
 
@@ -432,6 +433,14 @@ def respell(text: str) -> str:
     return FRACTION.sub(r"\1/\2", re.sub(r"\\(?<=\d\\)", r" \\", text))  # 2\frac{1}{2} is "2 1/2"
 
 
+def without_step_numbers(text: str) -> str:
+    """The 4 of "4. Write the total" is no answer. A number that is in no sequence may be one."""
+    text = "\n" + text
+    steps = {int(named or listed) for named, listed in STEP.findall(text)}
+    in_sequence = {step for step in steps if steps & {step - 1, step + 1}}
+    return STEP.sub(lambda found: "\n" if int(found[1] or found[2]) in in_sequence else found[0], text)[1:]
+
+
 def extract_answer(
     text: str, answer_type: str = "number", finish: str = "stop", question: str = ""
 ) -> str | None:
@@ -439,7 +448,7 @@ def extract_answer(
     reader = ANSWER_TYPES[answer_type]
     reply = before_new_question(text)
     cut_off = finish == "length" and reply == text
-    reply = respell(reply.rpartition("</think>")[2].partition("<think>")[0])
+    reply = without_step_numbers(respell(reply.rpartition("</think>")[2].partition("<think>")[0]))
     if cut_off:
         reply = reply[:-100] + UNFINISHED_END.sub("", reply[-100:])
     statements = deque(STATEMENT.finditer(reply), maxlen=100)

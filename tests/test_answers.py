@@ -86,6 +86,26 @@ def test_a_reply_may_go_on_to_another_answer(text, expected):
     assert sc.extract_answer(text, question="What do 30 days cost?") == expected
 
 
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        ("1. Double it: 40.\n2. Add: 20 + 40 = 60.\n3. Write the final number as ####:\n\n####", "60"),
+        ("Step 1: 520 - 480 = 40\n\nStep 2: Write it down.\nFinal number: ####", "40"),
+        ("**Step 1**\nShe has 40.\n**Step 2**\nThat is all.", "40"),
+        ("### 1) Add\nShe has 40.\n### 2) Conclude\nThat is all.", "40"),
+        ("To find the answer:\n1. Count the hens.\n2. Add the ducks, which gives 18.", "18"),
+        ("1. Count the hens.\n2. Add the ducks.", None),
+        # These only look like steps.
+        ("18. That is how many she has.", "18"),
+        ("1. Count the hens.\n2. Add the ducks.\n#### 18. That is all.", "18"),
+        ("1. Count the hens.\n2. Add the ducks.\nFinal answer:\n3.\n", "3"),
+        ("Step 1: right.\nStep 2: wrong.\nThe slip is in Step 2.", "2"),
+    ],
+)
+def test_the_number_of_a_step_is_no_answer(text, expected):
+    assert sc.extract_answer(text) == expected
+
+
 def test_cut_off_working_does_not_replace_a_stated_answer():
     assert sc.extract_answer("#### 12\n\n3 * 7 = 21\nThen we", finish="length") == "12"
 
@@ -161,7 +181,7 @@ def test_a_prompts_own_label_starts_a_new_question():
 @pytest.mark.parametrize("answer_type", sc.ANSWER_TYPES)
 def test_parsers_never_raise(answer_type):
     pieces = [*"0159 .,/-−$={}()*\n\"'e:½٣²\x00\ud800", "####", r"\boxed{", r"\frac{", "<think>"]
-    pieces += ["</think>", "The answer is ", "Final answer:", "\nQ:", "yes", "(a)", "答えは"]
+    pieces += ["</think>", "The answer is ", "Final answer:", "\nQ:", "yes", "(a)", "答えは", "\nStep "]
     chance = random.Random(0)
     for _ in range(3000):
         text = "".join(chance.choices(pieces, k=chance.randrange(14)))
@@ -169,7 +189,7 @@ def test_parsers_never_raise(answer_type):
         assert answer is None or (isinstance(answer, str) and answer)
 
 
-@pytest.mark.parametrize("unit", ["7", "{", "#", " ", "1,", r"\boxed{", "answer:", "<think>", "\nQ"])
+@pytest.mark.parametrize("unit", ["7", "{", "#", " ", "1,", r"\boxed{", "answer:", "<think>", "\nQ", "\n1.*"])
 def test_a_megabyte_of_one_thing_parses(unit):
     """A quadratic pattern would never finish this."""
     flood = unit * (10**6 // len(unit))
