@@ -268,11 +268,18 @@ def last_sentence_with_a_number(text: str) -> str:
     return last_sentence(last_digit[0][-2000:]) if last_digit else ""
 
 
+def results_of_sums(text: str, question: str) -> list[str | None]:
+    return [stated_number(result, question) for result in re.findall(r"=([^=\n]{1,80})", text)]
+
+
 def closing_number(text: str, question: str) -> str | None:
     """The last number, unless its sentence has a better one, as in "$60 in 3 days"."""
     numbers = numbers_in(last_sentence_with_a_number(text).rpartition("=")[2])
-    given = set(numbers_in(question)) if numbers[1:] else ()
-    return ([number for number in numbers if number not in given] or numbers or [None])[-1]
+    if len(numbers) < 2:
+        return numbers[0] if numbers else None
+    given, last_result = set(numbers_in(question)), results_of_sums(text[-2000:], question)[-1:]
+    new = [number for number in numbers if number not in given]
+    return (new or [number for number in numbers if number in last_result] or numbers)[-1]
 
 
 def revised_number(stated: str, before: str, after: str, question: str) -> str | None:
@@ -286,7 +293,7 @@ def revised_number(stated: str, before: str, after: str, question: str) -> str |
     # A number stated before any working is a guess. A check of it would end on a given number.
     if re.search("[0-9]", before) or closing in numbers_in(question):
         return None
-    results = {stated_number(result, question) for result in re.findall(r"=([^=\n]{1,80})", after)}
+    results = results_of_sums(after, question)
     return closing if closing in results and stated not in results else None
 
 

@@ -119,6 +119,20 @@ def test_an_unmarked_answer_is_not_a_number_repeated_from_the_question():
 @pytest.mark.parametrize(
     "text, expected",
     [
+        ("80 / 40 = 2\nIt takes 2 weeks to save $80.", "2"),
+        ("80 / 40 = 2\n#### To save $80 takes 2 weeks, ending at 5:00.", "2"),
+        ("2 * 20 = 40\nAt $40 a week he needs 3 weeks.", "3"),
+        ("2 * 20 = 40\nTo save $80 takes weeks: 2.", "2"),
+    ],
+)
+def test_among_numbers_that_all_repeat_the_question_the_last_sum_decides(text, expected):
+    question = "He is paid $20 for each of 2 lawns by 5:00, or $40 a week. How long to save $80?"
+    assert sc.extract_answer(text, question=question) == expected
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [
         ("#### 12", None),
         ("#### 3.1", None),
         ("The answer is 15 + 8", None),
