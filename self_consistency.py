@@ -277,9 +277,11 @@ def closing_number(text: str, question: str) -> str | None:
     numbers = numbers_in(last_sentence_with_a_number(text).rpartition("=")[2])
     if len(numbers) < 2:
         return numbers[0] if numbers else None
-    given, last_result = set(numbers_in(question)), results_of_sums(text[-2000:], question)[-1:]
-    new = [number for number in numbers if number not in given]
-    return (new or [number for number in numbers if number in last_result] or numbers)[-1]
+    given = set(numbers_in(question))
+    if new := [number for number in numbers if number not in given]:
+        return new[-1]
+    results = results_of_sums(text[-2000:], question)
+    return results[-1] if results and results[-1] in numbers else numbers[-1]
 
 
 def revised_number(stated: str, before: str, after: str, question: str) -> str | None:
@@ -442,10 +444,11 @@ def respell(text: str) -> str:
 
 def without_step_numbers(text: str) -> str:
     """The 4 of "4. Write the total" is no answer. A number that is in no sequence may be one."""
-    text = "\n" + text
-    steps = {int(named or listed) for named, listed in STEP.findall(text)}
-    in_sequence = {step for step in steps if steps & {step - 1, step + 1}}
-    return STEP.sub(lambda found: "\n" if int(found[1] or found[2]) in in_sequence else found[0], text)[1:]
+    lines = "\n" + text
+    steps = {int(named or listed) for named, listed in STEP.findall(lines)}
+    if not (in_sequence := {step for step in steps if steps & {step - 1, step + 1}}):
+        return text
+    return STEP.sub(lambda found: "\n" if int(found[1] or found[2]) in in_sequence else found[0], lines)[1:]
 
 
 def extract_answer(
