@@ -289,7 +289,7 @@ def revised_number(stated: str, before: str, after: str, question: str) -> str |
     sentence = last_sentence_with_a_number(after)
     if not sentence or stated.lstrip("-") in numbers_in(sentence.replace("-", " ")):  # "a loss of 5" is -5
         return None
-    closing = closing_number(sentence, question)
+    closing = closing_number(f"{before}\n{after}", question)
     if re.search(r"[Aa]nswer(?:\**:| is that)", sentence):  # not any marker: "####" may head a remark
         return closing
     # A number stated before any working is a guess. A check of it would end on a given number.

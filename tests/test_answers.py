@@ -121,6 +121,8 @@ def test_an_unmarked_answer_is_not_a_number_repeated_from_the_question():
     [
         ("80 / 40 = 2\nIt takes 2 weeks to save $80.", "2"),
         ("80 / 40 = 2\n#### To save $80 takes 2 weeks, ending at 5:00.", "2"),
+        ("#### 9\n80 / 40 = 2\nAnswer: it takes 2 weeks to save $80.", "2"),
+        ("80 / 40 = 2\n#### 9\nAnswer: it takes 2 weeks to save $80.", "2"),
         ("2 * 20 = 40\nAt $40 a week he needs 3 weeks.", "3"),
         ("2 * 20 = 40\nTo save $80 takes weeks: 2.", "2"),
     ],
