@@ -767,7 +767,11 @@ def openblas() -> ctypes.CDLL | None:
 @cache
 def import_mlx() -> None:
     global mx
-    openblas()  # MLX's Linux wheel uses a very slow reference BLAS unless a better one is loaded first
+    # MLX's Linux wheel uses a very slow reference BLAS unless a better one is loaded first.
+    too_late = "mlx.core" in sys.modules and not hasattr(ctypes.CDLL(None), "cblas_sgemm")
+    if openblas() and too_late:
+        tell("warning: MLX was imported too early to use OpenBLAS, so a CPU is far slower.")
+        tell("Restart Python, and call self_consistency.import_mlx() before importing mlx or mlx_lm.")
     import mlx.core as mx
 
     # After Ctrl-C a step is still running, and OpenBLAS can hang if it shuts down in mid-product.

@@ -1,5 +1,8 @@
 """What is replaced on a CPU gives MLX's own results, for any number of cores."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -60,3 +63,20 @@ def test_stacked_weights_and_many_cores_keep_the_threads_of_blas(cores):
     assert blas.openblas_get_num_threads() == (16 if cores == 16 else 1)
     sc.tune_for_cpu(SwitchLinear(4, 4, 3))
     assert blas.openblas_get_num_threads() == cores
+
+
+@pytest.mark.parametrize(
+    "first, warned",
+    [
+        ("pass", False),
+        ("import mlx.core", True),
+        ("sc.import_mlx(); import mlx.core", False),
+        ("sc.ctypes.CDLL('libopenblas.so.0', sc.ctypes.RTLD_GLOBAL); import mlx.core", False),
+    ],
+)
+def test_a_program_that_imported_mlx_too_early_for_openblas_is_told(first, warned):
+    if not sc.openblas():
+        pytest.skip("needs OpenBLAS")
+    program = f"import self_consistency as sc; {first}; sc.import_mlx()"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert ("too early" in done.stderr) == warned
