@@ -7,6 +7,8 @@ from pathlib import Path
 import self_consistency as sc
 
 ROOT = Path(__file__).parents[1]
+README = (ROOT / "README.md").read_text()
+SHIPPED = ROOT / re.search(r"\((results/[^)]+\.jsonl)\)", README)[1]
 
 
 def test_the_bundled_problems_are_the_published_ones():
@@ -15,11 +17,21 @@ def test_the_bundled_problems_are_the_published_ones():
 
 
 def test_the_readme_and_the_report_are_what_the_shipped_cache_gives(cli):
-    readme = (ROOT / "README.md").read_text()
-    cache = ROOT / re.search(r"\((results/[^)]+\.jsonl)\)", readme)[1]
-    report = cli("analyze", cache).out
-    assert re.search(r"(?m)(^\| Vote .*\n)(\|.*\n)+", readme)[0] in report
-    assert cache.with_suffix(".md").read_text() == report
+    report = cli("analyze", SHIPPED).out
+    assert re.search(r"(?m)(^\| Vote .*\n)(\|.*\n)+", README)[0] in report
+    assert SHIPPED.with_suffix(".md").read_text() == report
+    result = sc.analyze(sc.load(SHIPPED))
+    assert (result["problems"], result["pool"], result["unfinished"]) == (150, 20, 0)
+    counts = "rescued {rescued} problems and broke {broken}; {tied} were tied, and {stuck} stayed stuck"
+    assert counts.format(**result["outcomes"]) in README
+
+
+def test_the_column_beside_the_article_is_what_the_shipped_cache_gives():
+    result = sc.analyze(sc.load(SHIPPED), sc.Analysis(n=[3, 5, 10, 20], ties="first"))
+    expected = [sc.percent(entry["accuracy"]) for entry in (result["greedy"], *result["majority"].values())]
+    expected.append("{rescued}, {broken}, {stuck}".format(**result["outcomes"]))
+    table = re.search(r"(?m)^\| Accuracy, % .*\n.*\n((?:\|.*\n)+)", (ROOT / "docs/method.md").read_text())[1]
+    assert [row.split("|")[-2].strip() for row in table.splitlines()] == expected
 
 
 def test_the_notebook_example(tiny, capsys):
