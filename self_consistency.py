@@ -22,7 +22,9 @@ import json
 import math
 import os
 import re
+import shutil
 import signal
+import subprocess
 import sys
 import textwrap
 import threading
@@ -33,11 +35,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from fractions import Fraction
-from functools import cache, partial, reduce
-from itertools import chain, cycle, takewhile
+from functools import cache, partial
+from itertools import accumulate, chain, cycle, islice, takewhile
 from pathlib import Path
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, NoReturn, TypeVar, cast
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import numpy as np
@@ -154,6 +156,7 @@ class Runtime(Options):
     )
     api_key_env: str | None = option(None, str, "the environment variable with the server's key")
     timeout: float = option(600, float, "seconds to wait for one reply", within=(0.01, 86_400))
+    retime: bool = option(False, bool, "load the model and time it, even if the cache lacks nothing")
 
 
 @dataclass(frozen=True)
@@ -755,39 +758,42 @@ Tick = Callable[[int], object]
 
 
 @cache
-def openblas() -> ctypes.CDLL | None:
+def import_mlx() -> None:
+    """MLX's Linux wheel uses a very slow reference BLAS unless a better one is loaded first."""
+    global mx
     if sys.platform == "linux":
+        if "mlx.core" in sys.modules and not hasattr(ctypes.CDLL(None), "cblas_sgemm"):
+            tell("warning: MLX was imported too early to use OpenBLAS, so a CPU is far slower.")
+            tell("Restart Python, and call self_consistency.import_mlx() before importing mlx or mlx_lm.")
         try:
-            return ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
+            ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
         except OSError:
             tell("warning: a CPU is far slower without OpenBLAS (apt install libopenblas0)")
-    return None
+    try:
+        import mlx.core as mx
+    except ImportError as error:
+        raise UserError(
+            f"cannot load MLX ({error}). It needs Apple Silicon with macOS 14 and an arm64 Python, "
+            "or Linux. Without it, use --base-url"
+        ) from None
+
+    @atexit.register
+    def finish_step() -> None:
+        """After Ctrl-C a step is still running, and OpenBLAS can hang if it shuts down in mid-product."""
+        with suppress(RuntimeError):
+            mx.synchronize()
 
 
-@cache
-def import_mlx() -> None:
-    global mx
-    # MLX's Linux wheel uses a very slow reference BLAS unless a better one is loaded first.
-    too_late = "mlx.core" in sys.modules and not hasattr(ctypes.CDLL(None), "cblas_sgemm")
-    if openblas() and too_late:
-        tell("warning: MLX was imported too early to use OpenBLAS, so a CPU is far slower.")
-        tell("Restart Python, and call self_consistency.import_mlx() before importing mlx or mlx_lm.")
-    import mlx.core as mx
-
-    # After Ctrl-C a step is still running, and OpenBLAS can hang if it shuts down in mid-product.
-    atexit.register(mx.synchronize)
-
-
-def load_model(name: str) -> tuple[Any, Any, float]:
+def load_model(settings: Settings) -> tuple[Any, Any, float]:
     """The model, with its weights not yet read, its tokenizer and its context length."""
     import_mlx()
     from mlx_lm.utils import dequantize_model, load
 
     try:
-        loaded: Any = load(name, {"trust_remote_code": False}, lazy=True, return_config=True)
+        loaded: Any = load(settings.model, {"trust_remote_code": False}, lazy=True, return_config=True)
     except Exception as error:  # the hub, transformers and mlx-lm each raise their own kinds
         raise UserError(
-            f"cannot load the model {name}: {' '.join(str(error).split())}\n"
+            f"cannot load the model {settings.model}: {' '.join(str(error).split())}\n"
             "Check the name and your network connection, or give --model a local folder."
         ) from error
     model, tokenizer, config = loaded
@@ -808,17 +814,13 @@ def read_weights(model: Any) -> None:
     """One at a time, so that a conversion never holds two copies of the model."""
     for weight in weights(model):
         mx.eval(weight)
+    mx.clear_cache()
+    # Only the weights: wiring buffers that come and go has been seen to crash macOS.
+    mx.set_wired_limit(sum(weight.nbytes for weight in weights(model)))
 
 
-def rebind(model: Any, original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
-    """Models import their helpers by name, so each model's own module must be changed."""
-    for layer in model.modules():
-        source = vars(sys.modules[type(layer).__module__])
-        source.update({name: replacement for name in source if source[name] is original})
-
-
-def encode_prompt(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
-    if raw:
+def encode_prompt(tokenizer: Any, prompt: str, settings: Settings) -> list[int]:
+    if settings.raw:
         return list(tokenizer.encode(prompt))
     if not tokenizer.has_chat_template:
         raise UserError("this model has no chat template: add --raw")
@@ -826,242 +828,244 @@ def encode_prompt(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
     return list(tokenizer.apply_chat_template([message], add_generation_prompt=True))
 
 
-# ---- Using a CPU's cores -------------------------------------------------------------
-
-FEW_CORES = 4  # one core adds up the shares of a product, and that work grows with their number
-
-
-@cache
-def cpu_cores() -> int:
-    """Those that OpenBLAS was given, read before `tune_for_cpu` changes that."""
-    return blas.openblas_get_num_threads() if (blas := openblas()) else 1
-
-
-@cache
-def cpu_streams() -> list[Any]:
-    """MLX runs all the operations of a stream on one thread."""
-    return [mx.cpu, *(mx.new_thread_local_stream(mx.cpu) for _ in range(1, min(cpu_cores(), FEW_CORES)))]
-
-
-def shares(length: int) -> list[slice]:
-    step = math.ceil(length / len(cpu_streams()))
-    return [slice(start, start + step) for start in range(0, length, step)]
-
-
-def side_by_side(work: Callable[..., mx.array], parts: Iterable[tuple[Any, ...]]) -> list[mx.array]:
-    """Does `work` on each part, with the cores taking turns. A GPU needs no such help."""
-    streams = cpu_streams() if mx.default_device() == mx.cpu else [mx.gpu]
-    results = []
-    for part, stream in zip(parts, cycle(streams)):
-        with mx.stream(stream):
-            results.append(work(*part))
-    return results
-
-
-def swiglu(gate: mx.array, x: mx.array) -> mx.array:
-    """Replaces mlx-lm's, whose exp is slow on a CPU."""
-    parts = [(gate[rows], x[rows]) for rows in shares(len(gate))]
-    return mx.concatenate(side_by_side(lambda gate, x: gate * x / (1 + mx.power(1 / math.e, gate)), parts))
-
-
-def linear(layer: Any, x: mx.array) -> mx.array:
-    """Replaces MLX's: each core multiplies a share of the inputs."""
-    rows = x.reshape(-1, x.shape[-1])
-    terms = side_by_side(lambda inputs, weight: rows[:, inputs] @ weight, layer._shares)
-    return reduce(mx.add, [*terms, layer.bias] if "bias" in layer else terms).reshape(*x.shape[:-1], -1)
-
-
-def tune_for_cpu(model: Any) -> None:
-    from mlx.nn.layers.embedding import Embedding
-    from mlx.nn.layers.linear import Linear
-    from mlx_lm.models import activations
-
-    rebind(model, activations.swiglu, swiglu)
-    # BLAS's own threads wait on one another when the rows are few. They are still needed for
-    # many cores, and for stacked weights, such as experts, which `linear` never sees.
-    divide = cpu_cores() <= FEW_CORES and all(weight.ndim <= 2 for weight in weights(model))
-    if blas := openblas():
-        blas.openblas_set_num_threads(1 if divide else cpu_cores())
-    for kind, product in (Linear, "__call__"), (Embedding, "as_linear"):
-        tuned = type(kind.__name__, (kind,), {product: linear})
-        for layer in model.modules():
-            if type(layer) is kind:
-                # As [inputs, outputs], BLAS reads it faster and a share needs no copy.
-                stored = mx.contiguous(layer.weight.T)
-                layer.weight = stored.T
-                if divide:
-                    layer.__class__ = tuned
-                    layer._shares = [(inputs, stored[inputs]) for inputs in shares(len(stored))]
-
-
 # ---- Drawing tokens ------------------------------------------------------------------
 
 BLOCK = 128  # tokens in one block of the vocabulary
+NEGLIGIBLE = 2**-24  # a chance below the resolution of a float32 random number
 
 
-def draw_index(xp: Any, weights: Any, uniforms: Any) -> Any:
-    """Pick a block, then a token in it: two short running sums keep float32 accurate."""
-
-    def invert(masses: Any, uniform: Any) -> Any:
-        running = xp.cumsum(masses, axis=-1)
-        return (running > uniform * running[:, -1:]).argmax(axis=-1)
-
-    blocks = weights.reshape(len(weights), -1, BLOCK)  # [rows, blocks, BLOCK]
-    block = invert(blocks.sum(axis=-1), uniforms[:, :1])
-    return block * BLOCK + invert(blocks[xp.arange(len(weights)), block], uniforms[:, 1:])
+def in_blocks(values: mx.array) -> mx.array:
+    """[rows, tokens] to [rows, blocks, BLOCK]. Two short sums keep float32 accurate."""
+    if lacking := -values.shape[1] % BLOCK:
+        values = mx.pad(values, [(0, 0), (0, lacking)])
+    return values.reshape(len(values), -1, BLOCK)
 
 
-def draw_tokens(
-    xp: Any, logits: Any, streams: Sequence[np.random.Generator | None], settings: Settings
-) -> tuple[list[int], list[float]]:
-    """Draw a token for each row as mlx-lm's `make_sampler` would, but with no sort.
+def block_sums(term: Callable[[mx.array, mx.array], mx.array]) -> Callable[[mx.array, mx.array], mx.array]:
+    """A function that adds up `term(masses, argument)` over each block.
 
-    Draw from the whole tempered distribution, and accept the token if those ahead of it
-    hold less than top-p of the untempered mass and number fewer than top-k. A rejected row
-    draws again among the tokens ahead, which still include every acceptable one.
-
-    `xp` is mlx.core or numpy; `logits` is [rows, vocabulary]; a row with no stream is greedy.
-    Returns the tokens and their log-probabilities before temperature.
-    """
-    if padding := -logits.shape[1] % BLOCK:
-        logits = xp.pad(logits, [(0, 0), (0, padding)], constant_values=-math.inf)
-    logits = logits - logits.max(axis=-1, keepdims=True)
-    masses = xp.exp(logits)
-    totals = masses.sum(axis=-1)
-    weights = xp.exp(logits / max(settings.temperature, 1e-30))
-    tokens, logprobs = np.zeros(len(streams), int), np.zeros(len(streams))
-    rows = np.arange(len(streams))  # those that still need a token
-    while True:
-        live = [streams[row] for row in rows.tolist()]
-        uniforms = np.array([s.random(2, np.float32) if s else (0, 0) for s in live], np.float32)
-        greedy = xp.array([s is None or not settings.temperature for s in live])
-        drawn = xp.where(greedy, logits.argmax(axis=-1), draw_index(xp, weights, xp.array(uniforms)))
-        level = xp.take_along_axis(logits, drawn[:, None], axis=-1)  # [rows, 1]
-        ahead = logits > level
-        accepted = level[:, 0] > -math.inf
-        if settings.top_p < 1:
-            accepted = accepted & ((masses * ahead).sum(axis=-1) < settings.top_p * totals)
-        if settings.top_k:  # mlx-lm keeps exactly k, so a tie goes to the lower token id
-            ahead = ahead | ((logits == level) & (xp.arange(logits.shape[1]) < drawn[:, None]))
-            accepted = accepted & (ahead.sum(axis=-1) < settings.top_k)
-        outcome = [drawn.astype(xp.float32), level[:, 0] - xp.log(totals), accepted]
-        tokens[rows], logprobs[rows], done = np.array(xp.stack(outcome))  # one wait for the GPU
-        if np.isnan(logprobs).any():
-            raise UserError(
-                "the model gave NaN logits: its weights are damaged or overflow their precision. "
-                "Try another conversion of the model"
-            )
-        if done.all():
-            return tokens.tolist(), logprobs.tolist()
-        rows, again = rows[done == 0], xp.array(np.flatnonzero(done == 0))
-        logits, masses, totals = logits[again], masses[again], totals[again]
-        weights = weights[again] * ahead[again]
-
-
-def draw_batch(
-    logits: mx.array, streams: Sequence[np.random.Generator | None], settings: Settings, on_cpu: bool
-) -> list[tuple[int, float]]:
-    """On a CPU, NumPy's exp is several times as fast as MLX's, and a few rows stay in its cache."""
-    xp, scores, step = (np, np.asarray(logits), 8) if on_cpu else (mx, logits, len(streams))
-    parts = [slice(start, start + step) for start in range(0, len(streams), step)]
-    with np.errstate(all="ignore"):  # NaN gets a message of its own
-        drawn = [draw_tokens(xp, scores[part], streams[part], settings) for part in parts]
-    return [pair for tokens, logprobs in drawn for pair in zip(tokens, logprobs, strict=True)]
-
-
-# ---- Attention without padding -------------------------------------------------------
-
-GROWTH, MLX_LM_GROWTH = 64, 256  # tokens by which a cohort's arrays grow, and mlx-lm's caches
-
-
-class Cohort:
-    """One layer's keys and values for the rows of one problem that started together.
-
-    They always have the same length, so they need no padding and no mask. A GPU's fused
-    attention needs the prompt in every row; a CPU has no fused kernel, so its rows share one.
+    MLX cannot fuse a reduction, but it can fuse the sum of four quarters, which spares most of the writing.
     """
 
-    def __init__(self, prefilled: Any, rows: int, share_prompt: bool) -> None:
-        from mlx_lm.models.cache import KVCache
+    @partial(mx.compile, shapeless=True)
+    def folded(quarters: Iterable[mx.array], argument: mx.array) -> mx.array:
+        a, b, c, d = (term(quarter, argument) for quarter in quarters)
+        return (a + b) + (c + d)
 
-        self.rows = rows
-        self.own = KVCache()  # [rows, kv heads, tokens, head size]
-        self.own.step = GROWTH
-        prompt = prefilled.keys_and_values()  # [1, kv heads, prompt tokens, head size]
-        self.prompt = [x.squeeze(0) for x in prompt] if share_prompt else None
-        self.shared_length = prefilled.offset if share_prompt else 0
-        if not share_prompt:
-            self.own.update_and_fetch(*(mx.broadcast_to(x, (rows, *x.shape[1:])) for x in prompt))
-
-    def attend(self, queries: mx.array, scale: float) -> mx.array:
-        """[rows, heads, 1, head size] in and out."""
-        keys, values = self.own.keys_and_values()
-        if self.prompt is None:
-            return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale)
-
-        def times_prompt(left: mx.array, right: mx.array) -> mx.array:
-            return (left.flatten(1, 2) @ right).reshape(*left.shape[:3], -1)
-
-        # As [kv heads, rows, group, head size], all rows meet the prompt in one product.
-        grouped = queries.reshape(self.rows, keys.shape[1], -1, keys.shape[3]).swapaxes(0, 1) * scale
-        on_prompt = times_prompt(grouped, self.prompt[0].swapaxes(1, 2))
-        scores = mx.concatenate([on_prompt, grouped @ keys.transpose(1, 0, 3, 2)], axis=-1)
-        # On a CPU, MLX's power is over twice as fast as its exp and its softmax.
-        weights = mx.power(math.e, scores - scores.max(axis=-1, keepdims=True))
-        mixed = times_prompt(weights[..., : self.shared_length], self.prompt[1])
-        mixed += weights[..., self.shared_length :] @ values.swapaxes(0, 1)
-        mixed /= weights.sum(axis=-1, keepdims=True)
-        return mixed.swapaxes(0, 1).reshape(*queries.shape[:3], -1)
+    return lambda masses, argument: folded(mx.split(in_blocks(masses), 4, axis=2), argument).sum(axis=2)
 
 
-class CohortCache:
-    """Stands in for mlx-lm's BatchKVCache, so that no row pays for another's length.
+def pick(values: mx.array, columns: mx.array) -> mx.array:
+    return mx.take_along_axis(values, columns, axis=1)
 
-    The keys and the mask that it hands to the model are unusable on purpose: a model that does
-    more than pass them on to `attention` raises at once, and gets mlx-lm's cache instead.
+
+def weighted_index(weights: mx.array, uniforms: mx.array) -> mx.array:
+    running = mx.cumsum(weights, axis=-1)
+    return (running > uniforms * running[..., -1:]).argmax(axis=-1)
+
+
+class Draw:
+    """Draws tokens as mlx-lm's `make_sampler` would: the cuts first, then the temperature.
+
+    It never reads a value from the device, so it is queued with the forward pass.
+    A token's mass is its probability before temperature, over that of the likeliest token.
     """
 
-    MASK = object()
+    def __init__(self, settings: Settings) -> None:
+        self.top_p, self.top_k = settings.top_p, settings.top_k
+        self.exponent = mx.array(1 / max(settings.temperature, 1e-30))
+        self.all_greedy = settings.temperature == 0
+        # Up to temperature 1, a proposal is in the nucleus with a chance of at least top-p.
+        rarely_rejects = self.top_p == 1 or (settings.temperature <= 1 and self.top_p >= 0.5)
+        self.sorts = self.top_k > 0 or not rarely_rejects
+        self.halvings = 0  # of the search among 2 ** halvings - 1 proposals
+        if self.top_p < 1 and not self.sorts:
+            self.halvings = math.ceil(math.log(NEGLIGIBLE, 1 - self.top_p)).bit_length()
+        # On a CPU, power is three times as fast as exp.
+        self.masses = mx.compile(
+            lambda logits, peak: math.e ** (logits.astype(mx.float32) - peak), shapeless=True
+        )
+        self.block_weights = block_sums(lambda masses, exponent: masses**exponent)
+        self.block_masses_above = block_sums(lambda masses, level: masses * (masses > level))
+
+    def __call__(self, logits: mx.array, streams: Sequence[np.random.Generator | None]) -> mx.array:
+        """[rows, vocabulary] logits to [2, rows]: tokens, and log-probabilities before temperature.
+
+        A row with no stream is greedy.
+        """
+        likeliest = logits.argmax(axis=1, keepdims=True)
+        masses = self.masses(logits, pick(logits, likeliest))
+        totals = in_blocks(masses).sum(axis=2).sum(axis=1, keepdims=True)
+        uniforms = np.zeros((len(streams), max(1, 2**self.halvings - 1), 2), np.float32)
+        for row, stream in zip(uniforms, streams, strict=True):
+            if stream:
+                stream.random(dtype=np.float32, out=row)
+        method = self.by_sorting if self.sorts else self.by_rejection
+        drawn, valid = method(masses, self.top_p * totals, mx.array(uniforms))
+        sampled = mx.array([[stream is not None and not self.all_greedy] for stream in streams])
+        tokens = mx.where(sampled & valid, drawn, likeliest)
+        logprobs = mx.log(pick(masses, tokens) / totals)
+        return mx.stack([tokens.astype(mx.float32), logprobs]).squeeze(2)
+
+    def propose(self, masses: mx.array, uniforms: mx.array) -> mx.array:
+        """[rows, proposals] tokens at the temperature: for each a block, then a token in it."""
+        blocks = in_blocks(masses)
+        chosen = weighted_index(self.block_weights(masses, self.exponent)[:, None], uniforms[..., :1])
+        inside = blocks[mx.arange(len(blocks))[:, None], chosen]  # [rows, proposals, BLOCK]
+        return chosen * BLOCK + weighted_index(inside**self.exponent, uniforms[..., 1:])
+
+    def by_rejection(self, masses: mx.array, nucleus: mx.array, uniforms: mx.array) -> tuple[mx.array, ...]:
+        """The first proposal whose likelier tokens hold less than the nucleus's mass.
+
+        There are enough proposals that the chance of having none is negligible. The rejected
+        ones are the least likely, so a binary search finds them all in a few passes.
+        """
+        proposals = self.propose(masses, uniforms)
+        levels = pick(masses, proposals)
+        ascending = mx.sort(levels, axis=1)
+        rejected = mx.zeros(nucleus.shape, mx.int32)
+        highest_rejected = mx.zeros(nucleus.shape)
+        for halving in reversed(range(self.halvings)):
+            level = pick(ascending, rejected + (2**halving - 1))
+            ahead = self.block_masses_above(masses, level[..., None]).sum(axis=1, keepdims=True)
+            outside = ahead >= nucleus
+            rejected += outside * 2**halving
+            highest_rejected = mx.where(outside, level, highest_rejected)
+        accepted = levels > highest_rejected
+        first = accepted.argmax(axis=1, keepdims=True)
+        return pick(proposals, first), pick(accepted, first)
+
+    def by_sorting(self, masses: mx.array, nucleus: mx.array, uniforms: mx.array) -> tuple[mx.array, ...]:
+        """The k likeliest tokens lie in the k blocks with the highest peaks, so only those are sorted."""
+        blocks, k = in_blocks(masses), self.top_k or None
+        best = mx.sort(mx.argsort(-blocks.max(axis=2), axis=1)[:, :k], axis=1)
+        candidates = blocks[mx.arange(len(blocks))[:, None], best].flatten(1)
+        order = mx.argsort(-candidates, axis=1)[:, :k]
+        descending = pick(candidates, order)
+        if self.top_p < 1:
+            inside = mx.cumsum(descending, axis=1, inclusive=False) < nucleus
+            least = pick(descending, inside.sum(axis=1, keepdims=True) - 1)
+            descending = descending * (descending >= least)  # ties with the least stay in
+        rank = self.propose(descending, uniforms)
+        place = pick(order, rank)
+        return pick(best, place // BLOCK) * BLOCK + place % BLOCK, pick(descending, rank) > 0
+
+
+# ---- Attention in waves --------------------------------------------------------------
+
+MAX_WAVES = 6
+GROWTH, MLX_LM_GROWTH = 64, 256  # tokens by which a wave's arrays grow, and mlx-lm's caches
+FUSED_QUERIES = 8  # the longest sequence of queries that Metal's decoding kernel takes
+
+
+def new_wave(parts: Sequence[Sequence[mx.array]]) -> Any:
+    """A cache of these keys and values, each [rows, kv heads, tokens, head size], padded on the left."""
+    from mlx_lm.models.cache import KVCache
+
+    length = max(keys.shape[2] for keys, _ in parts)
+
+    def padded(array: mx.array) -> mx.array:
+        return mx.pad(array, [(0, 0), (0, 0), (length - array.shape[2], GROWTH), (0, 0)])
+
+    wave = KVCache()
+    wave.step, wave.offset, wave.shared_prompt = GROWTH, length, None
+    wave.keys = mx.concatenate([padded(keys) for keys, _ in parts])
+    wave.values = mx.concatenate([padded(values) for _, values in parts])
+    return wave
+
+
+class WaveCache:
+    """Stands in for mlx-lm's BatchKVCache, which pads every row to the longest.
+
+    Here neighbouring rows of similar length form a wave, padded only to its own longest. The model
+    gets lists for keys, values and mask: one that does more than pass them on to `attention` raises.
+    """
+
     state = ()  # nothing to evaluate: the logits depend on every array here
 
-    def __init__(self, cohort: Cohort) -> None:
-        self.cohorts = [cohort]
-
-    def spans(self) -> Iterator[tuple[Cohort, slice]]:
-        start = 0
-        for cohort in self.cohorts:
-            rows = slice(start, start + cohort.rows)
-            start = rows.stop
-            yield cohort, rows
+    def __init__(self, prefilled: Any, rows: int, max_waves: int) -> None:
+        prompt = prefilled.keys_and_values()
+        copies = [mx.broadcast_to(array, (rows, *array.shape[1:])) for array in prompt]
+        self.lengths = np.full(rows, prefilled.offset, np.int32)
+        self.waves, self.max_waves = [new_wave([copies])], max_waves
+        if mx.default_device() == mx.cpu:  # it has no fused kernel to feed, so rows can share their prompt
+            self.max_waves = sys.maxsize
+            if rows > 1:
+                self.waves = [new_wave([[array[:, :, :0] for array in copies]])]
+                self.waves[0].shared_prompt = prompt
 
     @property
     def offset(self) -> mx.array:
-        lengths = [cohort.shared_length + cohort.own.offset for cohort in self.cohorts]
-        return mx.array(np.repeat(lengths, [cohort.rows for cohort in self.cohorts]), mx.int32)
+        return mx.array(self.lengths)
 
     @property
     def nbytes(self) -> int:
-        return sum(cohort.own.nbytes for cohort in self.cohorts)
+        return sum(wave.nbytes for wave in self.waves)
 
-    def make_mask(self, _length: int, window_size: int | None = None, **_: Any) -> object:
-        return None if window_size else self.MASK
+    def borders(self) -> list[int]:
+        return list(accumulate(len(wave.keys) for wave in self.waves[:-1]))
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[None, None]:
-        for cohort, rows in self.spans():
-            cohort.own.update_and_fetch(keys[rows], values[rows])
-        return None, None
+    def make_mask(self, _length: int, window_size: int | None = None, **_: object) -> list[mx.array | None]:
+        if window_size:
+            return []
+        masks = []
+        for wave, lengths in zip(self.waves, np.split(self.lengths, self.borders()), strict=True):
+            visible = np.arange(wave.offset + 1) >= wave.offset - lengths[:, None, None, None]
+            masks.append(None if visible.all() else mx.array(visible))  # [rows, 1, 1, tokens]
+        return masks
 
-    def extend(self, other: CohortCache) -> None:
-        self.cohorts += other.cohorts
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[list[mx.array], list[mx.array]]:
+        self.lengths = self.lengths + 1
+        parts = zip(self.waves, mx.split(keys, self.borders()), mx.split(values, self.borders()), strict=True)
+        fetched = [wave.update_and_fetch(new_keys, new_values) for wave, new_keys, new_values in parts]
+        return [keys for keys, _ in fetched], [values for _, values in fetched]
 
-    def filter(self, keep: list[int]) -> None:
-        """Keep these rows. Only a cohort that loses some is copied."""
-        for cohort, rows in self.spans():
-            kept = [row - rows.start for row in keep if rows.start <= row < rows.stop]
-            if 0 < len(kept) < cohort.rows and not cohort.own.empty():
-                cohort.own.keys, cohort.own.values = cohort.own.keys[kept], cohort.own.values[kept]
-            cohort.rows = len(kept)
-        self.cohorts = [cohort for cohort in self.cohorts if cohort.rows]
+    def extend(self, other: WaveCache) -> None:
+        """Each wave costs a kernel call, so past the limit the two that need least padding merge."""
+
+        def padding(index: int) -> int:
+            shorter, longer = sorted(self.waves[index : index + 2], key=lambda wave: wave.offset)
+            return int(len(shorter.keys) * (longer.offset - shorter.offset))
+
+        self.waves += other.waves
+        self.lengths = np.concatenate([self.lengths, other.lengths])
+        while len(self.waves) > self.max_waves:
+            first = min(range(len(self.waves) - 1), key=padding)
+            pair = slice(first, first + 2)
+            self.waves[pair] = [new_wave([wave.keys_and_values() for wave in self.waves[pair]])]
+
+    def filter(self, indices: list[int]) -> None:
+        """Keep these rows. Only a wave that loses some is copied."""
+        kept = np.zeros(len(self.lengths), bool)
+        kept[indices] = True
+        borders, waves = self.borders(), []
+        parts = zip(self.waves, np.split(kept, borders), np.split(self.lengths, borders), strict=True)
+        for wave, staying, lengths in parts:
+            if not staying.any():
+                continue
+            if not staying.all():
+                rows = mx.array(np.flatnonzero(staying))
+                unused = max(0, wave.offset - int(lengths[staying].max()))
+                wave.keys = wave.keys[:, :, unused:][rows]
+                wave.values = wave.values[:, :, unused:][rows]
+                wave.offset -= unused
+            waves.append(wave)
+        self.waves, self.lengths = waves, self.lengths[kept]
+
+
+def attend_on_cpu(
+    queries: mx.array, keys: mx.array, values: mx.array, prompt: Sequence[mx.array]
+) -> mx.array:
+    """For scaled [rows, kv heads, group, head size] queries, of rows that share their prompt."""
+
+    def times_prompt(left: mx.array, right: mx.array) -> mx.array:
+        return (left.swapaxes(0, 2) @ right).swapaxes(0, 2)
+
+    on_prompt = times_prompt(queries, prompt[0].swapaxes(2, 3))
+    scores = mx.concatenate([on_prompt, queries @ keys.swapaxes(2, 3)], axis=3)
+    shares = math.e ** (scores - scores.max(axis=3, keepdims=True))
+    of_prompt, of_own = mx.split(shares, [on_prompt.shape[3]], axis=3)
+    return (times_prompt(of_prompt, prompt[1]) + of_own @ values) / shares.sum(axis=3, keepdims=True)
 
 
 def attention(
@@ -1070,19 +1074,47 @@ def attention(
     """Replaces mlx-lm's attention helper, since a cache has no other way to see the queries."""
     from mlx_lm.models.base import scaled_dot_product_attention
 
-    if not isinstance(cache, CohortCache):
+    if not isinstance(cache, WaveCache):
         usual: mx.array = scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
         return usual
-    if mask is not cache.MASK or sinks is not None:
-        raise TypeError("cohorts take no mask and no attention sinks")
-    mixed = side_by_side(lambda cohort, rows: cohort.attend(queries[rows], scale), cache.spans())
-    return mx.concatenate(mixed)
+    if sinks is not None:
+        raise TypeError("waves take no attention sinks")
+    rows, heads, _, head_size = queries.shape
+    group = heads // keys[0].shape[1]
+    if group <= FUSED_QUERIES or mx.default_device() == mx.cpu:  # one read of the keys serves the group
+        queries = queries.reshape(rows, -1, group, head_size)
+    mixed = []
+    for wave, q, k, v, visible in zip(
+        cache.waves, mx.split(queries, cache.borders()), keys, values, mask, strict=True
+    ):
+        if wave.shared_prompt:
+            mixed.append(attend_on_cpu(q * scale, k, v, wave.shared_prompt))
+        else:
+            mixed.append(mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=visible))
+    return mx.concatenate(mixed).reshape(rows, heads, 1, -1)
+
+
+def swiglu_on_cpu(gate: mx.array, x: mx.array) -> mx.array:
+    return gate * x / (1 + math.e**-gate)
+
+
+def rebind_helpers(model: Any) -> None:
+    """Models import mlx-lm's helpers by name, so each model's own module must be changed."""
+    from mlx_lm.models import activations, base
+
+    for layer in model.modules():
+        names = vars(sys.modules[type(layer).__module__])
+        if names.get("scaled_dot_product_attention") is base.scaled_dot_product_attention:
+            names["scaled_dot_product_attention"] = attention
+        if names.get("swiglu") in (activations.swiglu, swiglu_on_cpu):
+            names["swiglu"] = swiglu_on_cpu if mx.default_device() == mx.cpu else activations.swiglu
 
 
 # ---- Memory --------------------------------------------------------------------------
 
 SPARE_BUFFERS = 256 * 2**20  # bytes that MLX may keep for reuse
 WORKSPACE = 2 * SPARE_BUFFERS  # those, and the activations of a prefill
+OTHER_PROGRAMS = 5 * 2**30  # bytes that a default batch leaves to macOS, Python and whatever else is open
 USUAL_LENGTH = 256  # tokens in a completion
 
 
@@ -1097,38 +1129,41 @@ class Memory(NamedTuple):
         return self.per_row + self.per_token * tokens
 
 
-def memory_budget() -> int:
-    """Bytes for the weights and the batch, leaving a fifth for everything else."""
+def memory_limit() -> int:
+    """The most bytes that the weights and the batch may use: four fifths of what the device offers."""
     device = mx.device_info()
-    available = device.get("max_recommended_working_set_size") or device.get("free_memory")
+    available = int(device.get("max_recommended_working_set_size") or device.get("free_memory") or 0)
     if not available:
-        available = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
-        with suppress(OSError, ValueError):  # a container's limit, where there is one
+        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        with suppress(OSError, ValueError):  # Linux knows what is free, and a container has a limit
+            available = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
             available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return int(available) * 4 // 5
+    return available * 4 // 5
 
 
-def trace(model: Any, length: int) -> tuple[list[Any], mx.array]:
-    """The caches and logits of a dummy prompt. Only their shapes are computed."""
+def plan_memory(model: Any, longest_row: int, considerate: bool) -> Memory:
+    """From shapes alone, so that a job too large is refused before any weight is read."""
     from mlx_lm.models.cache import make_prompt_cache
 
-    caches = make_prompt_cache(model)
-    return caches, model(mx.zeros((1, length), mx.int32), cache=caches)
-
-
-def plan_memory(model: Any, longest_row: int) -> Memory:
-    """From shapes alone, so that a job too large is refused before any weight is read."""
-    (short, logits), (longer, _) = trace(model, 2), trace(model, 3)
-    base, grown = (sum(layer.merge([layer]).nbytes for layer in caches) for caches in (short, longer))
-    fixed, budget = sum(weight.nbytes for weight in weights(model)) + WORKSPACE, memory_budget()
-    # A fifth is left for copies in flight; a draw holds about eight float32 vocabularies.
-    memory = Memory((budget - fixed) * 4 // 5, base + 32 * logits.shape[-1], grown - base)
-    if memory.row(longest_row) > memory.spare:
+    cache_bytes = []
+    for length in (2, 3):
+        caches = make_prompt_cache(model)
+        vocabulary = model(mx.zeros((1, length), mx.int32), cache=caches).shape[-1]
+        cache_bytes.append(sum(layer.merge([layer]).nbytes for layer in caches))
+    # A draw holds up to eight float32 vocabularies.
+    memory = Memory(0, per_row=cache_bytes[0] + 32 * vocabulary, per_token=cache_bytes[1] - cache_bytes[0])
+    fixed = sum(weight.nbytes for weight in weights(model)) + WORKSPACE
+    least = fixed + memory.row(longest_row) * 5 // 4  # a fifth is left for copies in flight
+    budget = memory_limit()
+    if least > budget:
         raise UserError(
-            f"too little memory: this needs {(fixed + memory.row(longest_row) * 5 / 4) / 1e9:.1f} GB "
-            f"and can use {budget / 1e9:.1f} GB. Choose a smaller model or lower --max-tokens"
+            f"too little memory: this needs {least / 1e9:.1f} GB and can use {budget / 1e9:.1f} GB. "
+            "Choose a smaller model or lower --max-tokens"
         )
-    return memory
+    # Metal's working set is fixed for a Mac, whatever other programs hold of its memory.
+    if considerate and (installed := mx.device_info().get("memory_size")):
+        budget = min(budget, max(least, int(installed) - OTHER_PROGRAMS))
+    return memory._replace(spare=(budget - fixed) * 4 // 5)
 
 
 # ---- The batch -----------------------------------------------------------------------
@@ -1136,25 +1171,15 @@ def plan_memory(model: Any, longest_row: int) -> Memory:
 PREFILL_CHUNK = 512
 
 
-def prefill(model: Any, tokens: Sequence[int], caches: list[Any]) -> list[Any]:
-    """A copy of `caches` that has also read `tokens`. The logits are never computed."""
-    caches = copy.deepcopy(caches)
+def prefill(model: Any, tokens: Sequence[int], caches: list[Any] | None = None) -> list[Any]:
+    """New caches, or a copy of `caches`, that have read `tokens`. The logits are never computed."""
+    from mlx_lm.models.cache import make_prompt_cache
+
+    caches = copy.deepcopy(caches) if caches else make_prompt_cache(model)
     for start in range(0, len(tokens), PREFILL_CHUNK):
         model(mx.array([tokens[start : start + PREFILL_CHUNK]]), cache=caches)
-        mx.eval([layer.state for layer in caches])
+        mx.async_eval([layer.state for layer in caches])
     return caches
-
-
-def replicate(prefilled: list[Any], rows: int, use_cohorts: bool, on_cpu: bool) -> list[Any]:
-    """Batch caches for `rows` rows that have all read the same tokens."""
-    from mlx_lm.models.cache import KVCache
-
-    return [
-        CohortCache(Cohort(layer, rows, share_prompt=on_cpu and rows > 1))
-        if use_cohorts and type(layer) is KVCache
-        else layer.merge([layer] * rows)
-        for layer in prefilled
-    ]
 
 
 @dataclass
@@ -1170,107 +1195,149 @@ class Row:
     done: bool = False
 
 
-@dataclass
 class Batch:
-    """Chooses the rows of each step, within a size and within memory, and holds their caches."""
+    """Rows that take their steps together. With no waves, it uses mlx-lm's own batch caches."""
 
-    model: Any
-    prompts: Sequence[list[int]]
-    settings: Settings
-    memory: Memory
-    replicate: Callable[[list[Any], int], list[Any]]
-    max_size: int
-    size: float  # the rows allowed now
-
-    def __post_init__(self) -> None:
-        from mlx_lm.models.cache import make_prompt_cache
-
+    def __init__(self, model: Any, draw: Draw, max_waves: int) -> None:
+        self.model, self.draw, self.max_waves = model, draw, max_waves
         self.rows: list[Row] = []
-        self.caches: list[Any] = []  # one for each layer, with an entry for each row
-        self.paused: list[Row] = []  # set aside for lack of memory, the oldest last
-        self.prefilled: dict[int, list[Any]] = {}  # by problem, while it has rows
-        # What all prompts open with, such as worked examples, is prefilled once for the run.
-        self.opening = os.path.commonprefix([prompt[:-1] for prompt in self.prompts])
-        self.opened = prefill(self.model, self.opening, make_prompt_cache(self.model))
-
-    def read(self, tokens: list[int]) -> list[Any]:
-        """Caches for all but the last token, which is the input of the next step."""
-        return prefill(self.model, tokens[len(self.opening) : -1], self.opened)
+        self.caches: list[Any] = []  # one for each layer
+        self.inputs = mx.zeros(0, mx.int32)  # each row's last token, which stays on the device
 
     def join(self, rows: list[Row], prefilled: list[Any]) -> None:
-        caches = self.replicate(prefilled, len(rows))
-        if self.rows:
-            for layer, newcomers in zip(self.caches, caches, strict=True):
-                layer.extend(newcomers)
-        else:
-            self.caches = caches
+        """Add rows with the same tokens so far, all but the last of which `prefilled` has read."""
+        from mlx_lm.models.cache import KVCache
+
+        for index, layer in enumerate(prefilled):
+            if self.max_waves and type(layer) is KVCache:
+                newcomers = WaveCache(layer, len(rows), self.max_waves)
+            else:
+                newcomers = layer.merge([layer] * len(rows))
+            if self.rows:
+                self.caches[index].extend(newcomers)
+            else:
+                self.caches.append(newcomers)
+        last_tokens = mx.array([(row.tokens or row.prompt)[-1] for row in rows])
+        self.inputs = mx.concatenate([self.inputs, last_tokens])
         self.rows = self.rows + rows  # a new list: the running step still holds the old one
 
     def keep(self, indices: list[int]) -> None:
         if not indices:
             self.caches = []
-        elif len(indices) < len(self.rows):
-            for layer in self.caches:
-                layer.filter(indices)
+        for layer in self.caches:
+            layer.filter(indices)
+        self.inputs = self.inputs[mx.array(indices)] if indices else mx.zeros(0, mx.int32)
         self.rows = [self.rows[index] for index in indices]
 
+    def forward(self) -> mx.array:
+        logits: mx.array = self.model(self.inputs[:, None], cache=self.caches)
+        return logits.squeeze(1)  # [rows, vocabulary]
+
+    def step(self) -> mx.array:
+        """Queue a forward pass and its draw, without waiting for either."""
+        drawn = self.draw(self.forward(), [row.stream for row in self.rows])
+        self.inputs = drawn[0].astype(mx.int32)
+        # A cache's counters must be evaluated too, or their graph grows without end.
+        mx.async_eval(drawn, [layer.state for layer in self.caches])
+        for row in self.rows:
+            row.steps_left -= 1
+        return drawn
+
+
+class Scheduler:
+    """Chooses the rows of each step, within a size and within memory."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder, self.batch = decoder, decoder.new_batch()
+        self.size: float = decoder.first_size  # the rows allowed now
+        self.paused: list[Row] = []  # set aside for lack of memory, the oldest last
+        self.prefilled: dict[int, list[Any]] = {}  # by problem, while it has rows
+        # What all prompts open with, such as worked examples, is prefilled once for the run.
+        self.opening = os.path.commonprefix([prompt[:-1] for prompt in decoder.prompts])
+        self.opened = prefill(decoder.model, self.opening)
+
+    def read(self, tokens: list[int]) -> list[Any]:
+        """Caches for all but the last token, which is the input of the next step."""
+        return prefill(self.decoder.model, tokens[len(self.opening) : -1], self.opened)
+
     def forget_prompts(self) -> None:
-        unfinished = {row.request.problem for row in self.rows}
+        unfinished = {row.request.problem for row in self.batch.rows}
         self.prefilled = {p: caches for p, caches in self.prefilled.items() if p in unfinished}
 
     def crowded(self) -> bool:
         """Whether the next step could outgrow memory. A row on its own is known to fit."""
-        held = sum(layer.nbytes for layer in chain(self.caches, *self.prefilled.values()))
-        growth = GROWTH if all(type(layer) is CohortCache for layer in self.caches) else MLX_LM_GROWTH
-        return len(self.rows) > 1 and held + len(self.rows) * self.memory.row(growth) > self.memory.spare
+        caches, rows, memory = self.batch.caches, len(self.batch.rows), self.decoder.memory
+        held = sum(layer.nbytes for layer in chain(caches, *self.prefilled.values()))
+        growth = GROWTH if all(type(layer) is WaveCache for layer in caches) else MLX_LM_GROWTH
+        return rows > 1 and held + rows * memory.row(growth) > memory.spare
 
     def retire(self) -> None:
-        going = [index for index, row in enumerate(self.rows) if row.steps_left and not row.done]
-        # After a pause the batch grows back slowly, so that it is not soon crowded again.
-        self.size = min(self.max_size, self.size + (len(self.rows) - len(going)) / 8)
-        self.keep(going)
+        """Ended rows leave a few at a time, since a batch that keeps its shape reuses its buffers."""
+        rows = self.batch.rows
+        going = [index for index, row in enumerate(rows) if row.steps_left and not row.done]
+        ended = len(rows) - len(going)
+        if ended >= max(1, len(rows) // 16) or not all(row.steps_left for row in rows):
+            self.batch.keep(going)
+            # After a pause the batch grows back slowly, so that it is not soon crowded again.
+            self.size = min(self.decoder.batch_size, self.size + ended / 8)
         self.paused = [row for row in self.paused if not row.done]
 
-    def start(self, requests: list[Request]) -> None:
-        """Begin completions of one problem."""
-        problem = requests[0].problem
-        prompt = self.prompts[problem]
-        if problem not in self.prefilled:
-            self.forget_prompts()
-            self.prefilled[problem] = self.read(prompt)
-        rows = []
-        for request in requests:
-            stream = None if request.sample is None else request.random(self.settings.seed)
-            rows.append(Row(request, stream, prompt, self.settings.max_tokens))
-        self.join(rows, self.prefilled[problem])
-
     def admit(self, queue: deque[Request]) -> None:
-        while (self.paused or queue) and (room := int(self.size) - len(self.rows)) and not self.crowded():
+        while (self.paused or queue) and (room := int(self.size) - len(self.batch.rows)):
+            if self.crowded():
+                return
             if self.paused:
                 row = self.paused.pop()
-                self.join([row], self.read(row.prompt + row.tokens))
+                self.batch.join([row], self.read(row.prompt + row.tokens))
                 continue
-            siblings = list(takewhile(lambda request: request.problem == queue[0].problem, queue))
-            if room < min(len(siblings), self.size // 4):  # waiting keeps the cohorts few and large
-                return
-            self.start([queue.popleft() for _ in siblings[:room]])
+            problem, rows = queue[0].problem, list[Row]()
+            while queue and queue[0].problem == problem and len(rows) < room:
+                rows.append(self.decoder.new_row(queue.popleft()))
+            if problem not in self.prefilled:
+                self.forget_prompts()
+                self.prefilled[problem] = self.read(rows[0].prompt)
+            self.batch.join(rows, self.prefilled[problem])
 
     def make_room(self) -> None:
         """Pause the newest rows. They keep their tokens: a fresh start would favour short replies."""
         while self.crowded():
-            self.paused.append(self.rows[-1])
-            self.keep(list(range(len(self.rows) - 1)))
+            self.paused.append(self.batch.rows[-1])
+            self.batch.keep(list(range(len(self.batch.rows) - 1)))
             self.forget_prompts()
-            self.size = len(self.rows)
-
-    def forward(self, tokens: mx.array) -> mx.array:
-        logits: mx.array = self.model(tokens, cache=self.caches)
-        return logits.squeeze(1).astype(mx.float32)  # [rows, vocabulary]
+            self.size = len(self.batch.rows)
 
 
 # ---- The MLX decoder -----------------------------------------------------------------
 
 COLON = re.compile("[:：]")
+
+
+class Timings(NamedTuple):
+    """What one question costs on a device, in seconds."""
+
+    device: str
+    prefill: float
+    rows: list[int]
+    step: list[float]  # for each number of rows
+
+
+def batch_agrees(batch: Batch, prompt: list[int]) -> bool:
+    """Whether a few steps, of rows that join, are padded and leave, match one plain pass of the model."""
+    tokens = list(islice(cycle(prompt), 24))
+    expected = batch.model(mx.array([tokens]))[0]  # [tokens, vocabulary]
+    for length, rows in ((20, 4), (7, 4), (12, 3)):  # no model has 11 heads, so nothing broadcasts by luck
+        row = Row(Request(0, None), None, tokens[:length], steps_left=0)
+        batch.join([row] * rows, prefill(batch.model, tokens[: length - 1]))
+    errors = []
+    for step in range(3):
+        positions = mx.array([len(row.prompt) - 1 + step for row in batch.rows])
+        batch.inputs = mx.array(tokens)[positions]
+        wanted = expected[positions].astype(mx.float32)
+        errors.append(((batch.forward() - wanted).std(axis=1) / wanted.std(axis=1)).max().item())
+        batch.keep(list(range(len(batch.rows) - 1)))
+    # GPUs may multiply float32 at the precision of float16.
+    rounding = 16 * max(mx.finfo(expected.dtype).eps, mx.finfo(mx.float16).eps)
+    return not mx.isnan(expected).any().item() and np.max(errors) <= rounding
 
 
 class Decoder:
@@ -1280,25 +1347,17 @@ class Decoder:
 
     def __init__(self, settings: Settings, runtime: Runtime, prompts: Sequence[str]) -> None:
         self.settings = settings
-        self.model, self.tokenizer, context = load_model(settings.model)
-        from mlx_lm.models.base import scaled_dot_product_attention
-        from mlx_lm.utils import maybe_set_recommended_wired_limit
-
-        self.prompts = [encode_prompt(self.tokenizer, prompt, settings.raw) for prompt in prompts]
+        self.model, self.tokenizer, context = load_model(settings)
+        self.prompts = [encode_prompt(self.tokenizer, prompt, settings) for prompt in prompts]
         self.check_prompts(context)
-        self.on_cpu = mx.default_device() == mx.cpu
         self.device = str(mx.device_info().get("device_name", mx.default_device()))
+        self.draw = Draw(settings)
         self.size_batch(runtime.batch_size)
-        maybe_set_recommended_wired_limit()
         mx.set_cache_limit(SPARE_BUFFERS)
-        rebind(self.model, scaled_dot_product_attention, attention)
-        if self.on_cpu:
-            tune_for_cpu(self.model)
         read_weights(self.model)
-        modes = [(True, True), (False, True), (False, False)]
-        if not (mode := next((mode for mode in modes if self.accepts(*mode)), None)):
-            raise self.unbatchable()
-        self.use_cohorts, self.run_ahead = mode
+        rebind_helpers(self.model)
+        self.max_waves = MAX_WAVES
+        self.check_batching()
 
     def unbatchable(self) -> UserError:
         return UserError(f"mlx-lm cannot batch {self.settings.model}: serve it, and use --base-url")
@@ -1315,28 +1374,70 @@ class Decoder:
     def size_batch(self, wanted: int | None) -> None:
         """For completions of a usual length. The batch makes room for longer ones as they come."""
         prompt, max_tokens = max(map(len, self.prompts)), self.settings.max_tokens
-        try:
-            self.memory = plan_memory(self.model, 2 * prompt + max_tokens)  # the prefill is kept too
+        try:  # the prefill is kept beside the row, so the prompt counts twice
+            self.memory = plan_memory(self.model, 2 * prompt + max_tokens, considerate=not wanted)
         except AttributeError as error:  # a kind of cache with no `merge`
             raise self.unbatchable() from error
-        usual = min(max_tokens, USUAL_LENGTH) + (0 if self.on_cpu else prompt)
-        fitting = self.memory.spare // self.memory.row(usual)
+        fitting = max(1, self.memory.spare // self.memory.row(prompt + min(max_tokens, USUAL_LENGTH)))
         # Metal multiplies 32 rows at a time, so 33 cost as much as 64.
         self.batch_size = wanted or min(128, fitting // 32 * 32 or fitting)
         self.first_size = min(self.batch_size, fitting)
 
-    def accepts(self, use_cohorts: bool, run_ahead: bool) -> bool:
-        """Whether the model can take a step on this kind of cache, before its input is known."""
-        rows = 11  # no model has 11 heads, so a wrong shape cannot broadcast by luck
-        step = partial(self.model, cache=replicate(trace(self.model, 2)[0], rows, use_cohorts, self.on_cpu))
-        try:  # compiling forbids a model to look at values
-            (mx.compile(step) if run_ahead else step)(mx.zeros((rows, 1), mx.int32))
-        except Exception:  # each model fails in its own way
-            return False
-        return True
+    def check_batching(self) -> None:
+        """Use the fastest way that agrees with plain mlx-lm, on this model and this device."""
+        with suppress(Exception):  # a model that computes attention its own way fails in its own way
+            if batch_agrees(Batch(self.model, self.draw, max_waves=2), self.prompts[0]):
+                return
+        self.max_waves = 0
+        try:
+            agrees = batch_agrees(self.new_batch(), self.prompts[0])
+        except (ValueError, TypeError, AttributeError) as error:
+            raise self.unbatchable() from error
+        tell("The fast path does not match plain mlx-lm here, so this run uses mlx-lm's caches.")
+        if not agrees:
+            tell("Those do not match in a batch either, so it draws one completion at a time.")
+            self.batch_size = self.first_size = 1
+
+    def new_batch(self) -> Batch:
+        return Batch(self.model, self.draw, self.max_waves)
+
+    def new_row(self, request: Request) -> Row:
+        stream = None if request.sample is None else request.random(self.settings.seed)
+        return Row(request, stream, self.prompts[request.problem], self.settings.max_tokens)
+
+    def timings(self, samples: int) -> Timings:
+        """Time a middling prompt, and steps from the middle of a usual completion."""
+        prompt = sorted(self.prompts, key=len)[len(self.prompts) // 2]
+        mx.synchronize()
+        started = time.perf_counter()
+        caches = prefill(self.model, prompt[:-1])
+        mx.synchronize()
+        prefill_seconds = time.perf_counter() - started
+        filler = islice(cycle(prompt), min(self.settings.max_tokens, USUAL_LENGTH) // 2)
+        caches = prefill(self.model, list(filler), caches)
+        most = min(samples, self.first_size)
+        counts = [rows for rows in (1, 2, 4, 8, 16, 32, 64) if rows < most] + [most]
+        steps = [self.time_step(caches, rows) for rows in counts]
+        return Timings(self.device, round(prefill_seconds, 6), counts, steps)
+
+    def time_step(self, prefilled: list[Any], rows: int) -> float:
+        batch = self.new_batch()
+        batch.join([self.new_row(Request(0, sample)) for sample in range(rows)], prefilled)
+        running, ends = batch.step(), list[float]()
+        while len(ends) < 4 or (len(ends) < 16 and ends[-1] - ends[0] < 0.25):
+            queued = batch.step()
+            mx.eval(running)
+            ends.append(time.perf_counter())
+            running = queued
+        return round(float(np.median(np.diff(ends))), 6)
 
     def advance(self, row: Row, token: int, logprob: float) -> Completion | None:
         """Add a token to a row, and give its completion if that ends it."""
+        if math.isnan(logprob):
+            raise UserError(
+                "the model gave NaN logits: its weights are damaged or overflow their precision. "
+                "Try another conversion of the model"
+            )
         row.tokens.append(token)
         row.logprob += logprob
         ended = token in self.tokenizer.eos_token_ids
@@ -1352,37 +1453,26 @@ class Decoder:
         row.done = full or completion.finish == "stop"
         return completion if row.done else None
 
-    def collect(self, rows: list[Row], logits: mx.array) -> list[tuple[Request, Completion | None]]:
+    def collect(self, rows: list[Row], drawn: mx.array, tick: Tick) -> Finished:
         """Wait for a step, and give a token to each of its rows that had not already ended."""
-        drawn = draw_batch(logits, [row.stream for row in rows], self.settings, self.on_cpu)
-        pairs = zip(rows, drawn, strict=True)
-        return [(row.request, self.advance(row, *draw)) for row, draw in pairs if not row.done]
+        tokens, logprobs = cast(list[list[float]], drawn.tolist())
+        tick(sum(not row.done for row in rows))
+        for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
+            if not row.done and (completion := self.advance(row, int(token), logprob)):
+                yield row.request, completion
 
     def generate(self, queue: deque[Request], tick: Tick) -> Finished:
-        copies = partial(replicate, use_cohorts=self.use_cohorts, on_cpu=self.on_cpu)
-        sizes = self.batch_size, self.first_size
-        batch = Batch(self.model, self.prompts, self.settings, self.memory, copies, *sizes)
-        running: tuple[list[Row], mx.array] | None = None
-        while queue or running or batch.paused:
-            batch.retire()
-            batch.admit(queue)
-            batch.make_room()
-            # Describe the next step while the device works on this one. Its input is not known
-            # yet, so it reads a blank array that is filled in just before it starts.
-            blank = mx.array(np.zeros((len(batch.rows), 1), np.int32))
-            logits = batch.forward(blank) if batch.rows and self.run_ahead else None
-            outcomes = self.collect(*running) if running else []
-            running = None
-            if batch.rows:
-                np.asarray(blank)[:, 0] = [(row.tokens or row.prompt)[-1] for row in batch.rows]
-                logits = batch.forward(blank) if logits is None else logits
-                # A cache's counters must be evaluated too, or their graph grows without end.
-                mx.async_eval(logits, [layer.state for layer in batch.caches])
-                running = batch.rows, logits
-                for row in batch.rows:
-                    row.steps_left -= 1
-            tick(len(outcomes))
-            yield from ((request, completion) for request, completion in outcomes if completion)
+        """Each step is queued before the one before it is read, so the device never waits for Python."""
+        scheduler = Scheduler(self)
+        batch, running = scheduler.batch, None
+        while queue or running or scheduler.paused:
+            scheduler.retire()
+            scheduler.admit(queue)
+            scheduler.make_room()
+            queued = (batch.rows, batch.step()) if batch.rows else None
+            if running:
+                yield from self.collect(*running, tick)
+            running = queued
 
 
 # ---- OpenAI-compatible servers -------------------------------------------------------
@@ -1554,6 +1644,8 @@ class Run:
     plans: list[Plan] = field(default_factory=list)
     seconds: float | None = None
     has_greedy: bool = True
+    devices: list[str] = field(default_factory=list)  # that drew the completions
+    timings: Timings | None = None
     parsed: dict[Request, str | None] = field(default_factory=dict, repr=False)
 
     def answer(self, request: Request) -> str | None:
@@ -1614,7 +1706,7 @@ def read_settings(header: Record) -> Json:
 
 def read_cache(name: str, records: Sequence[Record]) -> Run:
     settings = read_settings(records[0])
-    run, seconds = Run(name, settings["answer_type"], settings=settings), 0.0
+    run, seconds, device = Run(name, settings["answer_type"], settings=settings), 0.0, None
     for record in records[1:]:
         match record.content:
             case {
@@ -1626,6 +1718,8 @@ def read_cache(name: str, records: Sequence[Record]) -> Run:
                     raise record.error("this completion is there twice; delete the line")
                 run.completions[Request(problem, sample)] = read_completion(record)
                 seconds += spent
+                if device and device not in run.devices:
+                    run.devices.append(device)
             case {"id": int(index), "question": str(question), "answer": str() | None as gold} if (
                 index == len(run.problems)
             ):
@@ -1634,6 +1728,9 @@ def read_cache(name: str, records: Sequence[Record]) -> Run:
                 "plan": {"samples": int(samples), "limit": int(limit), "early_stop": float() | None as stop}
             }:
                 run.plans.append(Plan(samples, limit, stop))
+                device = record.get("device")
+                if timings := record.get("timings"):
+                    run.timings = Timings(**timings)
             case _:
                 raise record.error("this line of the cache is damaged; restore or delete it")
     run.seconds = seconds
@@ -1834,34 +1931,54 @@ def votes_to_stop(threshold: float, pool: int) -> Ints:
     P(p > 1/2) under Beta(a + 1, b + 1) is the share of the 2^(a+b+1) runs of coin flips that
     have at most a heads. Pascal's rule updates their number exactly.
     """
-    needed, a, b, runs = np.full(pool + 1, 2 * pool), 0, 0, 1
-    while a <= pool:
+    needed = np.full(pool + 1, 2 * pool)
+    a, b = 0, 0
+    at_most, exactly = 1, 1  # runs with at most a heads, and with exactly a
+    while a + b <= pool:
         flips = a + b + 1
-        if runs / 2**flips >= threshold:
-            needed[b], runs, b = a, 2 * runs - math.comb(flips, a), b + 1
+        if at_most / 2**flips >= threshold:
+            needed[b] = a
+            at_most = 2 * at_most - exactly
+            exactly = exactly * (flips + 1) // (b + 2)
+            b += 1
         else:
-            runs, a = 2 * runs + math.comb(flips, a + 1), a + 1
+            at_most = 2 * at_most + exactly * (b + 1) // (a + 1)
+            exactly = exactly * (flips + 1) // (a + 1)
+            a += 1
     return needed
 
 
 def top_two(ballots: Ints) -> tuple[Ints, Ints]:
-    """The two highest counts after each of 0 to n of [rows, n] ballots, as [n + 1, rows]."""
-    rows, answers = len(ballots), int(ballots.max(initial=GOLD)) + 1
-    counts, starts = np.zeros(rows * answers, int), answers * np.arange(rows)
-    first, second = np.zeros((2, ballots.shape[1] + 1, rows), int)
-    for seen, column in enumerate(ballots.T):
-        counts[starts + column] = count = counts[starts + column] + (column != ABSTAIN)
-        first[seen + 1] = np.maximum(first[seen], count)
-        second[seen + 1] = np.where(count > first[seen], second[seen], np.maximum(second[seen], count))
-    return first, second
+    """The leader's count and the runner-up's, after each of [rows, n] ballots."""
+    order = np.argsort(ballots, axis=1, kind="stable")
+    places = np.arange(ballots.shape[1])
+    opens_group = np.diff(np.take_along_axis(ballots, order, axis=1), prepend=-1) > 0
+    counts = np.zeros_like(order)  # of each ballot's own answer, so far
+    np.put_along_axis(counts, order, 1 + places - np.maximum.accumulate(places * opens_group, axis=1), axis=1)
+    counts *= ballots != ABSTAIN
+    leader = np.maximum.accumulate(counts, axis=1)
+    leads = np.diff(leader, prepend=0) > 0
+    return leader, np.maximum.accumulate(counts * ~leads, axis=1)
 
 
-def samples_to_stop(first: Ints, second: Ints, threshold: float, pool: int) -> Ints:
-    """Where each row stops; if it has not yet, the soonest that it could."""
-    lacking = votes_to_stop(threshold, pool)[second] - first
-    stops = lacking <= 0
-    soonest = np.minimum(pool, len(first) - 1 + lacking[-1])
-    return np.asarray(np.where(stops.any(axis=0), stops.argmax(axis=0), soonest))
+def samples_to_stop(leader: Ints, runner_up: Ints, threshold: float) -> Ints:
+    stops = leader >= votes_to_stop(threshold, leader.shape[1])[runner_up]
+    stops[:, -1] = True
+    return np.asarray(1 + stops.argmax(axis=1))
+
+
+def expected_waits(lengths: Floats, timings: Timings) -> dict[int, float]:
+    """For each N, the mean seconds until all of N samples have ended, from [problems, pool] lengths."""
+    ranked = np.sort(lengths, axis=1).mean(axis=0)[::-1]  # the mean length of the k-th longest sample
+    rows = np.arange(len(ranked) + 1)
+    step = np.interp(rows, [0, *timings.rows], [0, *timings.step]) * np.maximum(1, rows / timings.rows[-1])
+    waits = {}
+    for n in range(len(ranked), 0, -1):
+        # The k-th longest sample adds a k-th row to the batch for as long as it lasts.
+        waits[n] = timings.prefill + float(ranked @ np.diff(step[: n + 1]))
+        k = np.arange(1, n)  # leave one sample out at random
+        ranked = ((n - k) * ranked[:-1] + k * ranked[1:]) / n
+    return waits
 
 
 def replay(
@@ -1882,7 +1999,7 @@ def replay(
         values = {("majority", n): vote(shuffled[:, :n], analysis.ties) for n in ns if 1 < n < pool}
         leaders = top_two(shuffled)
         for threshold in thresholds:
-            drawn = np.arange(pool) < samples_to_stop(*leaders, threshold, pool)[:, None]
+            drawn = np.arange(pool) < samples_to_stop(*leaders, threshold)[:, None]
             values["stopped", threshold] = vote(shuffled * drawn, analysis.ties)
             values["samples", threshold] = drawn.sum(axis=1)
             values["tokens", threshold] = (spent * drawn).sum(axis=1)
@@ -1924,21 +2041,37 @@ def winners(answers: Iterable[str | None]) -> tuple[list[str], int]:
 # ======================================================================================
 
 
-def wanted(run: Run, problem: int, plan: Plan) -> list[Request]:
-    """The completions that a plan is so far sure to need.
+def stopping_points(run: Run, problem: int, samples: int, threshold: float) -> tuple[int, int]:
+    """The soonest that the vote can be confident, and that its leader can be out of reach.
 
-    Early stopping reads only the unbroken run of samples from 0, never the order of finishing.
+    Samples are read in their own order, never that of finishing. One that is not there yet
+    is taken to go to the leader.
     """
-    requests = [Request(problem, sample) for sample in range(plan.samples)]
-    if plan.early_stop:
-        answers = [run.answer(r) for r in takewhile(run.completions.__contains__, requests)]
-        leaders = top_two(np.array([to_ballots(answers, None, 0)], int))
-        del requests[samples_to_stop(*leaders, plan.early_stop, plan.samples)[0] :]
-    return [Request(problem, None)] * run.has_greedy + requests
+    requests = [Request(problem, sample) for sample in range(samples)]
+    answers = [run.answer(request) if request in run.completions else None for request in requests]
+    leader, runner_up = top_two(np.array([to_ballots(answers, None, samples)]))
+    leader += np.cumsum([request not in run.completions for request in requests])
+    out_of_reach = leader[0] - runner_up[0] > np.arange(samples)[::-1]
+    out_of_reach[-1] = True
+    return int(samples_to_stop(leader, runner_up, threshold)[0]), 1 + int(out_of_reach.argmax())
 
 
 def missing(run: Run, problem: int, plan: Plan) -> list[Request]:
-    return [request for request in wanted(run, problem, plan) if request not in run.completions]
+    """The completions that a plan is already sure to need, and the run lacks."""
+    samples = plan.samples
+    if plan.early_stop:
+        samples = min(stopping_points(run, problem, samples, plan.early_stop))
+    wanted = [Request(problem, None)] if run.has_greedy else []
+    wanted += [Request(problem, sample) for sample in range(samples)]
+    return [request for request in wanted if request not in run.completions]
+
+
+def voters(run: Run, problem: int, plan: Plan) -> list[Request]:
+    """The samples of a finished problem that vote."""
+    samples = plan.samples
+    if plan.early_stop:
+        samples, _ = stopping_points(run, problem, samples, plan.early_stop)
+    return list(takewhile(run.completions.__contains__, (Request(problem, n) for n in range(samples))))
 
 
 def finished(run: Run, plan: Plan) -> list[int]:
@@ -1963,7 +2096,7 @@ class Pools:
 
     def __init__(self, run: Run, plan: Plan, ids: list[int]) -> None:
         self.run, self.plan, self.ids = run, plan, ids
-        requests = [wanted(run, problem, plan)[run.has_greedy :] for problem in ids]
+        requests = [voters(run, problem, plan) for problem in ids]
         self.samples = [[run.completions[request] for request in row] for row in requests]
         self.answers = [[run.answer(request) for request in row] for row in requests]
         self.golds = [run.problems[problem].gold for problem in ids]
@@ -2031,6 +2164,10 @@ def describe_cost(pools: Pools, ns: Sequence[int]) -> Json | None:
         name: {"completions": count, "tokens": known(tokens), "estimated_seconds": known(tokens * pace)}
         for name, (count, tokens) in parts.items()
     }
+    waits = expected_waits(pools.tokens, run.timings) if run.timings and ns else {}
+    for n in ns:
+        in_turn = run.timings and run.timings.prefill + n * (waits[1] - run.timings.prefill)
+        cost[str(n)] |= {"wait_seconds": waits.get(n), "one_at_a_time_seconds": in_turn}
     cost["total"] = {"completions": len(run.completions), "tokens": known(total), "seconds": run.seconds}
     return cost
 
@@ -2488,49 +2625,69 @@ def make_sampler(settings: Settings, runtime: Runtime, problems: Sequence[Proble
     return Decoder(settings, runtime, prompts)
 
 
-def environment(sampler: Decoder | Server) -> Json:
+def environment(sampler: Decoder | Server, plan: Plan) -> Json:
     from importlib.metadata import version
 
     versions = {"self-consistency": __version__}
     versions |= {name: version(name) for name in ("numpy", *sampler.libraries)}
-    return {"versions": versions, "device": sampler.device, "batch_size": sampler.batch_size}
+    described = {"versions": versions, "device": sampler.device, "batch_size": sampler.batch_size}
+    if isinstance(sampler, Decoder):
+        described["timings"] = sampler.timings(plan.samples)._asdict()
+    return described
 
 
-def fill(run: Run, plan: Plan, sampler: Decoder | Server) -> Finished:
-    """Generate what a run lacks. Early stopping asks for a problem's samples in rounds."""
+def generate_missing(run: Run, plan: Plan, sampler: Decoder | Server) -> Finished:
+    """Add to a run what it lacks. Early stopping asks for a sample as soon as it is sure to be needed."""
+    problems = range(len(run.problems))[: plan.limit]
+    queue = deque(request for problem in problems for request in missing(run, problem, plan))
+    asked = set(queue)
+    with progress_bar(asked, run) as tick, kept_awake():
+        for request, completion in sampler.generate(queue, tick):
+            run.completions[request] = completion
+            yield request, completion
+            if plan.early_stop:
+                more = missing(run, request.problem, plan)
+                # As a local batch drains, its rows are free and its steps are not. So a problem
+                # that needs over half its pool gets the rest at once, not in many short rounds.
+                draining = isinstance(sampler, Decoder) and len(queue) < sampler.batch_size // 4
+                if draining and more and (more[-1].sample or 0) >= plan.samples / 2:
+                    more = missing(run, request.problem, replace(plan, early_stop=None))
+                more = [request for request in more if request not in asked]
+                asked.update(more)
+                queue.extendleft(reversed(more))
+
+
+@contextmanager
+def progress_bar(asked: set[Request], run: Run) -> Iterator[Tick]:
     from tqdm import tqdm
 
-    problems = plan.limit or len(run.problems)
-    queue = deque(request for problem in range(problems) for request in missing(run, problem, plan))
-    pending = Counter(request.problem for request in queue)
-    tokens, started, asked, stored = 0, time.monotonic(), len(queue), len(run.completions)
+    tokens, stored, started = 0, len(run.completions), time.monotonic()
     pause = 0.5 if sys.stderr.isatty() else 60  # seconds between updates; a log needs few
-    with tqdm(total=1, bar_format="{desc} |{bar}|", miniters=0, mininterval=pause, maxinterval=pause) as bar:
+    layout = "{n}/{total} completions{postfix}, {remaining} left |{bar}|"
+    with tqdm(total=len(asked), bar_format=layout, smoothing=0, miniters=0, mininterval=pause) as bar:
 
         def tick(new_tokens: int) -> None:
             nonlocal tokens
             tokens += new_tokens
-            elapsed = max(1e-3, time.monotonic() - started)
-            share = (len(run.completions) - stored) / asked
-            least = tokens / (asked * sampler.settings.max_tokens)  # all there is until completions finish
-            bound, share = "at most " if least > share else "", max(share, least)
-            left = bound + tqdm.format_interval(max(0, elapsed / share - elapsed)) if share else "?"
-            speed = f"{tokens / elapsed:,.0f} tokens/s"
-            bar.desc = f"{problems - len(pending)}/{problems} problems, {speed}, {left} left"
-            bar.n = min(1, share)
-            bar.update(0)
+            bar.total = len(asked)
+            bar.postfix = f"{tokens / max(1e-3, time.monotonic() - started):,.0f} tokens/s"
+            bar.update(len(run.completions) - stored - bar.n)
 
-        for request, completion in sampler.generate(queue, tick):
-            run.completions[request] = completion
-            yield request, completion
-            pending[request.problem] -= 1
-            if not pending[request.problem]:
-                del pending[request.problem]
-                more = missing(run, request.problem, plan)
-                queue.extendleft(reversed(more))
-                pending.update(request.problem for request in more)
-                asked += len(more)
+        yield tick
         tick(0)
+
+
+@contextmanager
+def kept_awake() -> Iterator[None]:
+    """A Mac that nobody touches goes to sleep, however busy its GPU is."""
+    if not (caffeinate := shutil.which("caffeinate")):
+        yield
+        return
+    with subprocess.Popen([caffeinate, "-i", "-w", str(os.getpid())]) as process:
+        try:
+            yield
+        finally:
+            process.terminate()
 
 
 def generate(
@@ -2554,11 +2711,12 @@ def generate(
             run = writer.run
             run.problems += chosen[len(run.problems) :]
             tell(f"Cache: {path}")
-            if any(missing(run, problem, plan) for problem in range(len(chosen))):
+            if runtime.retime or any(missing(run, problem, plan) for problem in range(len(chosen))):
                 sampler = make_sampler(settings, runtime, chosen)
-                writer.begin(plan, environment(sampler))
-                for request, completion in fill(run, plan, sampler):
+                writer.begin(plan, environment(sampler, plan))
+                for request, completion in generate_missing(run, plan, sampler):
                     writer.add(request, completion)
+                run = load(path)
             elif not any(old.covers(plan) for old in run.plans):  # so that `analyze` can choose it
                 writer.begin(plan, {})
     except BrokenPipeError:
@@ -2584,7 +2742,8 @@ def ask(
     answer_type = Layout(answer_type=answer_type).answer_type or guess_type([question], [])
     run = Run("the question", answer_type, [Problem(question, None)], has_greedy=False)
     settings = replace(settings, prompt=resolve_prompt(settings, answer_type))
-    deque(fill(run, replace(plan, limit=1), make_sampler(settings, runtime, run.problems)), maxlen=0)
+    for _ in generate_missing(run, plan, make_sampler(settings, runtime, run.problems)):
+        pass
     result = inspect(run, 0)
     best = max(result["completions"], key=lambda c: (c["answer"] in result["winners"], c["finish"] == "stop"))
     return result | {"path": best}
@@ -2710,9 +2869,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         tell(f"error: {error.filename or 'output'}: {error.strerror or error}")
     except (MemoryError, RuntimeError) as error:  # MLX reports a failed allocation as either
-        if isinstance(error, RuntimeError) and not re.search("(?i)alloc|memory", str(error)):
+        if isinstance(error, RuntimeError) and not re.search("(?i)alloc|memory|metal", str(error)):
             raise
-        tell(f"error: out of memory ({error}). Run again with a smaller --batch-size or --max-tokens")
+        tell(
+            f"error: the device failed or ran out of memory: {error}\n"
+            "A run keeps what had finished: run the same command again to resume. "
+            "If this comes back, close other programs or add a smaller --batch-size."
+        )
     except UserError as error:
         tell(f"error: {error}")
     return 1

@@ -92,3 +92,25 @@ def tiny(tmp_path_factory):
         return str(root / name)
 
     return folder
+
+
+@pytest.fixture(params=["gpu", "cpu"])
+def branches(request, monkeypatch):
+    """Sends the script down a GPU's branches or a CPU's, on whichever machine this is."""
+    import mlx.core as mx
+    import mlx_lm  # noqa: F401  (it makes its streams when imported)
+
+    device, cpu, gpu = mx.default_device(), mx.cpu, mx.gpu
+    if request.param == "cpu":
+        mx.set_default_device(cpu)
+    elif device == cpu:
+        monkeypatch.setattr(mx, "cpu", gpu)
+        monkeypatch.setattr(mx, "gpu", cpu)
+    yield request.param
+    mx.set_default_device(device)
+
+
+@pytest.fixture(params=["plain", "4-bit-float16", "4-bit-bfloat16"])
+def model(request, tiny, branches):
+    """A tiny model of the default architecture, in each precision and down each set of branches."""
+    return tiny(request.param)

@@ -1,6 +1,10 @@
-"""A small job for the decoder, called directly."""
+"""A small job for the decoder, and plain mlx-lm to hold it to."""
 
+import sys
 from collections import deque
+from unittest.mock import patch
+
+import numpy as np
 
 import self_consistency as sc
 
@@ -15,3 +19,45 @@ def decoder(folder, batch_size=8, prompts=PROMPTS, **settings):
 
 def complete(decoder, requests=REQUESTS):
     return dict(decoder.generate(deque(requests), lambda tokens: None))
+
+
+def rounding(folder):
+    """How far a token's log-probability may move with the kernel that computes it."""
+    return 0.03 if "bfloat16" in folder else 0.004 if "float16" in folder else 2e-4
+
+
+def assert_same_samples(first, second, folder):
+    """In 16 bits, rounding now and then tips a draw, after which a sample goes its own way."""
+    exact = "float16" not in folder
+    length = None if exact else 3
+    same = [first[request].text[:length] == second[request].text[:length] for request in first]
+    assert np.mean(same) >= (1 if exact else 0.75)
+
+
+def assert_matches_mlx_lm(batched, completions):
+    """Against a second copy of the model, as it is on disk, with mlx-lm's own attention and cache."""
+    import mlx.core as mx
+    from mlx_lm import load
+    from mlx_lm.generate import generate_step
+    from mlx_lm.models import activations, base
+
+    folder = batched.settings.model
+    model, tokenizer = load(folder)
+    original = {
+        "scaled_dot_product_attention": base.scaled_dot_product_attention,
+        "swiglu": activations.swiglu,
+    }
+    with patch.dict(vars(sys.modules[type(model).__module__]), original):
+        for (problem, sample), (text, count, logprob, finish) in completions.items():
+            tokens = tokenizer.encode(text + "</s>" * (finish == "stop"))
+            forced = iter([*tokens, 0])  # mlx-lm draws one token ahead
+            steps = generate_step(
+                mx.array(batched.prompts[problem]),
+                model,
+                max_tokens=count,
+                sampler=lambda _, forced=forced: mx.array([next(forced)]),
+            )
+            logprobs = np.array([step.tolist() for _, step in steps])
+            chosen = logprobs[np.arange(count), tokens]
+            assert abs(chosen.sum() - logprob) < rounding(folder) * count**0.5 + 1e-4
+            assert sample is not None or (logprobs.max(axis=1) - chosen).max() < rounding(folder)

@@ -24,6 +24,8 @@ def stored():
 
 def start(args, **options):
     command = [sys.executable, sc.__file__, *map(str, args)]
+    # A shell's background job inherits an ignored Ctrl-C.
+    options.setdefault("preexec_fn", lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, **options)
 
 
@@ -37,7 +39,8 @@ def test_format_1_opens(cli):
     result = cli("analyze", Path(__file__).with_name("data") / "format-1.jsonl", "--json").json
     assert (result["per_problem"][0]["answers"], result["outcomes"]["rescued"]) == ([None, "5"], 1)
     assert result["cost"]["total"] == {"completions": 3, "tokens": 16, "seconds": 4}
-    assert result["cost"]["1"] == {"completions": 1, "tokens": 6, "estimated_seconds": 1.5}
+    untimed = {"wait_seconds": None, "one_at_a_time_seconds": None}
+    assert result["cost"]["1"] == {"completions": 1, "tokens": 6, "estimated_seconds": 1.5} | untimed
 
 
 def test_only_what_is_missing_is_generated(cli, run_args, server):

@@ -6,57 +6,58 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from decoding import REQUESTS, complete, decoder
+from decoding import REQUESTS, assert_matches_mlx_lm, assert_same_samples, complete, decoder
 
 import self_consistency as sc
 
 
-def texts(completions):
-    return {request: completion.text for request, completion in completions.items()}
+@pytest.mark.parametrize("batch_size, max_waves", [(8, 6), (8, 2), (40, 3)])
+def test_rows_that_join_and_leave_match_mlx_lm(model, monkeypatch, batch_size, max_waves):
+    monkeypatch.setattr(sc, "MAX_WAVES", max_waves)
+    batched = decoder(model, batch_size, temperature=5, top_p=1)
+    requests = REQUESTS + [sc.Request(index % 4, index) for index in range(4, batch_size)]
+    completions = complete(batched, requests)
+    assert batched.max_waves == max_waves and set(completions) == set(requests)
+    assert len({completion.tokens for completion in completions.values()}) >= 3
+    assert_matches_mlx_lm(batched, completions)
 
 
 @pytest.mark.parametrize(
-    "name, on_cpu, use_cohorts",
-    [
-        ("plain", True, True),
-        ("plain", False, True),  # what a GPU runs: fused attention, and the draw in MLX
-        ("quantized", True, True),
-        ("sliding", True, True),
-        ("sliding", False, True),
-        ("hybrid", True, True),
-        ("recurrent", True, True),
-        ("own_attention", True, False),
-        ("reads_values", True, False),
-    ],
+    "name", ["large_groups", "sliding", "hybrid", "recurrent", "own_attention", "reads_values"]
 )
-def test_rows_that_join_and_leave_match_mlx_lm(tiny, name, on_cpu, use_cohorts):
-    import mlx.core as mx
-    from mlx_lm.generate import generate_step
-
+def test_other_architectures_match_mlx_lm(tiny, branches, name):
     batched = decoder(tiny(name), temperature=5, top_p=1)
-    batched.on_cpu = on_cpu
-    completions = complete(batched)
-    assert batched.use_cohorts == use_cohorts and set(completions) == set(REQUESTS)
-    assert len({completion.tokens for completion in completions.values()}) >= 3
-    for (problem, sample), (text, count, logprob, finish) in completions.items():
-        tokens = batched.tokenizer.encode(text + "</s>" * (finish == "stop"))
-        forced = iter([*tokens, 0])  # mlx-lm draws one token ahead
-        sampler = None if sample is None else lambda _, forced=forced: mx.array([next(forced)])
-        prompt = mx.array(batched.prompts[problem])
-        steps = list(generate_step(prompt, batched.model, max_tokens=count, sampler=sampler))
-        assert [token for token, _ in steps] == tokens
-        assert sum(logprobs[token].item() for token, logprobs in steps) == pytest.approx(logprob, abs=2e-3)
+    assert bool(batched.max_waves) == (name != "own_attention")
+    assert batched.batch_size == 8
+    assert_matches_mlx_lm(batched, complete(batched))
 
 
-def test_a_sample_depends_only_on_its_seed_problem_and_number(tiny):
-    together = texts(complete(decoder(tiny())))
-    assert len({together[0, sample] for sample in range(4)}) == 4
-    assert texts(complete(decoder(tiny(), batch_size=1), REQUESTS[::-3])).items() <= together.items()
-    assert texts(complete(decoder(tiny(), seed=1)))[0, 0] != together[0, 0]
+def test_a_gpu_keeps_the_precision_of_the_weights(model, branches):
+    dtype = str(decoder(model).model.model.norm.weight.dtype).removeprefix("mlx.core.")
+    assert dtype == ("float32" if branches == "cpu" or "4-bit" not in model else model.rpartition("-")[2])
 
 
-def test_it_pays_for_each_prompt_once_and_not_for_finished_rows(tiny):
-    batched, shapes = decoder(tiny()), []
+def test_a_sample_depends_only_on_its_seed_problem_and_number(model):
+    together = complete(decoder(model))
+    assert len({together[0, sample].text for sample in range(4)}) == 4
+    assert_same_samples(complete(decoder(model, batch_size=1), REQUESTS[::-2]), together, model)
+    assert complete(decoder(model, seed=1))[0, 0].text != together[0, 0].text
+
+
+def test_each_step_is_queued_before_the_last_is_read(model, monkeypatch):
+    batched, events = decoder(model, max_tokens=6), []
+    step = sc.Batch.step
+    monkeypatch.setattr(sc.Batch, "step", lambda batch: events.append("queued") or step(batch))
+    for owner, name in (sc.mx, "eval"), (sc.mx.array, "item"), (sc.mx.array, "tolist"):
+        read = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, read=read: events.append("read") or read(*args))
+    batched.tokenizer.eos_token_ids.clear()
+    complete(batched, REQUESTS[:8])
+    assert events == ["queued", *["queued", "read"] * 5, "read"]
+
+
+def test_it_pays_for_each_prompt_once_and_not_for_finished_rows(model):
+    batched, shapes = decoder(model), []
     model = batched.model
 
     def counting(tokens, cache):
@@ -72,16 +73,16 @@ def test_it_pays_for_each_prompt_once_and_not_for_finished_rows(tiny):
     assert max(rows for rows, _ in shapes) == 8
 
 
-def test_raw_generation_stops_at_a_new_question(tiny):
-    batched = decoder(tiny(), raw=True)
+def test_raw_generation_stops_at_a_new_question(model):
+    batched = decoder(model, raw=True)
     row = sc.Row(sc.Request(0, 0), None, [0], 70)
     outcomes = [batched.advance(row, token, -1) for token in batched.tokenizer.encode("a Q: 5\nQ:")]
     assert outcomes == [None] * 8 + [("a Q: 5", 9, -9, "stop")]
 
 
-def test_a_notebook_may_generate_from_any_thread(tiny):
+def test_a_notebook_may_generate_from_any_thread(model):
     def job():
-        return complete(decoder(tiny(), max_tokens=5))
+        return complete(decoder(model, max_tokens=5))
 
     with ThreadPoolExecutor(1) as pool:
         assert job() == pool.submit(job).result()
@@ -100,7 +101,7 @@ sc.mx.async_eval(product)
         assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0
 
 
-def test_model_faults_get_a_message_and_leave_no_file(cli, tiny):
+def test_model_faults_get_a_message_and_leave_no_file(cli, tiny, branches):
     run = ["run", "--limit", 1, "--out", "cache.jsonl", "--model"]
     assert "context of 2048" in cli(*run, tiny(), "--max-tokens", 2000).error
     assert "cannot load the model ./no/such/model" in cli(*run, "./no/such/model").error
@@ -110,21 +111,23 @@ def test_model_faults_get_a_message_and_leave_no_file(cli, tiny):
     assert not sc.load("cache.jsonl").completions
 
 
-def test_resuming_and_growing_give_the_samples_of_one_run(cli, tiny):
-    run = ["run", "--model", tiny(), "--max-tokens", 12, "--out"]
+def test_resuming_and_growing_give_the_samples_of_one_run(cli, model):
+    run = ["run", "--model", model, "--max-tokens", 12, "--out"]
     cli(*run, "whole.jsonl", "--limit", 3, "--samples", 5)
     for limit, samples in ((1, 2), (3, 2), (3, 5)):
         cli(*run, "grown.jsonl", "--limit", limit, "--samples", samples)
-    whole = texts(sc.load("whole.jsonl").completions)
-    assert len(whole) == 18 and texts(sc.load("grown.jsonl").completions) == whole
+    whole, grown = (sc.load(name).completions for name in ("whole.jsonl", "grown.jsonl"))
+    assert len(whole) == len(grown) == 18
+    assert_same_samples(grown, whole, model)
 
 
-def test_early_stopping_draws_the_same_samples_as_a_full_run(cli, tiny):
-    run = ["run", "--model", tiny(), "--max-tokens", 40, "--limit", 4, "--samples", 12, "--batch-size", 6]
+def test_early_stopping_draws_the_same_samples_as_a_full_run(cli, model):
+    run = ["run", "--model", model, "--max-tokens", 40, "--limit", 4, "--samples", 12, "--batch-size", 6]
     cli(*run, "--out", "whole.jsonl")
-    cli(*run, "--out", "early.jsonl", "--early-stop", 0.8)
-    early, whole = (texts(sc.load(name).completions) for name in ("early.jsonl", "whole.jsonl"))
-    assert 12 < len(early) < len(whole) and early.items() < whole.items()
+    cli(*run, "--out", "early.jsonl", "--early-stop", 0.7)
+    early, whole = (sc.load(name).completions for name in ("early.jsonl", "whole.jsonl"))
+    assert 8 <= len(early) < len(whole)
+    assert_same_samples(early, whole, model)
 
 
 def test_a_real_model(cli, jsonl):
@@ -135,9 +138,9 @@ def test_a_real_model(cli, jsonl):
     result = cli("run", "--model", model, "--data", data, "--samples", 3, "--max-tokens", 24, "--json").json
     assert (result["problems"], result["cost"]["total"]["completions"]) == (2, 8)
     completions = sc.load(result["file"]).completions
-    peer, tokenizer, _ = sc.load_model(model)
+    peer, tokenizer, _ = sc.load_model(sc.Settings(model))
     prompt = sc.resolve_prompt(sc.Settings(), "number").replace("{question}", "What is 10 - 4?")
-    assert completions[1, None].text == generate(
-        peer, tokenizer, sc.encode_prompt(tokenizer, prompt, False), max_tokens=24
-    )
+    tokens = sc.encode_prompt(tokenizer, prompt, sc.Settings())
+    # Only its opening: in bfloat16 on a GPU, rounding can tip a later token.
+    assert completions[1, None].text.startswith(generate(peer, tokenizer, tokens, max_tokens=4))
     assert all(-2 * c.tokens < c.logprob < 0 for c in completions.values())

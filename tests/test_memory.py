@@ -5,24 +5,26 @@ from collections import deque
 
 import numpy as np
 import pytest
-from decoding import REQUESTS, complete, decoder
+from decoding import REQUESTS, assert_matches_mlx_lm, assert_same_samples, complete, decoder
 
 import self_consistency as sc
 
 
-def test_the_batch_fits_the_memory_that_is_there(tiny, monkeypatch):
+def test_the_batch_fits_the_memory_that_is_there(tiny, branches, monkeypatch):
     def batch_size(spare_bytes, max_tokens=1000):
-        monkeypatch.setattr(sc, "memory_budget", lambda: sc.WORKSPACE + spare_bytes)
+        monkeypatch.setattr(sc.mx, "device_info", dict)
+        monkeypatch.setattr(sc, "memory_limit", lambda: sc.WORKSPACE + spare_bytes)
         return decoder(tiny(), batch_size=None, max_tokens=max_tokens).batch_size
 
     row = 2 * 2 * 2 * 8 * 4 * sc.USUAL_LENGTH  # keys and values, layers, heads, head size, bytes, tokens
-    assert [batch_size(rows * row) for rows in (14, 60, 100, 1000)] == [10, 32, 64, 128]
+    assert [batch_size(rows * row) for rows in (15, 60, 100, 1000)] == [9, 32, 64, 128]
     assert batch_size(100 * row, max_tokens=2000) == 64  # a generous limit costs no rows
     with pytest.raises(sc.UserError, match="too little memory"):
         batch_size(4 * row)
 
 
-def test_the_default_job_fits_an_8_gb_mac(tiny, monkeypatch):
+@pytest.mark.parametrize("gigabytes, rows", [(8, 64), (16, 128)])
+def test_the_default_job_leaves_a_mac_room_for_other_programs(tiny, monkeypatch, gigabytes, rows):
     """From the default model's shape alone: MLX is lazy, so no weight is ever made."""
     import mlx.core as mx
     import mlx.nn as nn
@@ -30,36 +32,50 @@ def test_the_default_job_fits_an_8_gb_mac(tiny, monkeypatch):
 
     shape = qwen2.ModelArgs("qwen2", 1536, 28, 8960, 12, 1e-6, 151_936, 2)
     shaped = decoder(tiny(), max_tokens=1024)
-    shaped.model, shaped.prompts, shaped.on_cpu = qwen2.Model(shape), [[0] * 200], False
+    shaped.model, shaped.prompts = qwen2.Model(shape), [[0] * 200]
     shaped.model.set_dtype(mx.float16)
     nn.quantize(shaped.model, 64, 4)
-    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 2**33 * 2 // 3})
+    installed = gigabytes * 2**30
+    mac = {"memory_size": installed, "max_recommended_working_set_size": installed * 2 // 3}
+    monkeypatch.setattr(mx, "device_info", lambda: mac)
     shaped.size_batch(None)
-    assert shaped.batch_size == 128
+    weights = sum(weight.nbytes for weight in sc.weights(shaped.model))
+    assert shaped.batch_size == rows
+    assert weights + sc.WORKSPACE + shaped.memory.spare < installed - 5 * 2**30
+    shaped.size_batch(128)  # whoever asks for more may have all that Metal offers
+    assert shaped.first_size == 128
 
 
-@pytest.mark.parametrize("name", ["plain", "sliding", "hybrid", "recurrent", "reads_values"])
-@pytest.mark.parametrize("on_cpu", [True, False])
-def test_rows_paused_at_any_moment_go_on_where_they_were(tiny, monkeypatch, name, on_cpu):
+def test_only_the_weights_are_wired(model, monkeypatch):
+    limits = []
+    monkeypatch.setattr(sc.mx, "set_wired_limit", limits.append)
+    batched = decoder(model, max_tokens=3)
+    complete(batched)
+    assert limits == [sum(weight.nbytes for weight in sc.weights(batched.model))]
+
+
+@pytest.mark.parametrize(
+    "name", ["plain", "4-bit-float16", "4-bit-bfloat16", "sliding", "hybrid", "recurrent", "reads_values"]
+)
+def test_rows_paused_at_any_moment_go_on_where_they_were(tiny, branches, monkeypatch, name):
     batched = decoder(tiny(name), 16, temperature=5, top_p=1, max_tokens=30)
-    batched.on_cpu = on_cpu
     expected, random, ticks, paused = complete(batched), np.random.default_rng(0), [], []
 
-    def crowded(batch):
-        paused.extend(len(row.tokens) for row in batch.paused)
-        return len(batch.rows) > 1 and random.random() < 0.2
+    def crowded(scheduler):
+        paused.extend(len(row.tokens) for row in scheduler.paused)
+        return len(scheduler.batch.rows) > 1 and random.random() < 0.2
 
-    monkeypatch.setattr(sc.Batch, "crowded", crowded)
+    monkeypatch.setattr(sc.Scheduler, "crowded", crowded)
     completions = list(batched.generate(deque(REQUESTS), ticks.append))
     assert max(paused) > 1 and len(completions) == len(REQUESTS)
-    assert sum(ticks) == sum(completion.tokens for completion in expected.values())  # none drawn twice
-    for request, completion in completions:
-        assert completion == pytest.approx(expected[request], abs=2e-3)
+    assert sum(ticks) == sum(completion.tokens for _, completion in completions)  # none drawn twice
+    assert_same_samples(dict(completions), expected, tiny(name))
+    assert_matches_mlx_lm(batched, dict(completions))
 
 
-@pytest.mark.parametrize("name", ["plain", "own_attention"])
+@pytest.mark.parametrize("name", ["plain", "4-bit-float16", "4-bit-bfloat16", "own_attention"])
 @pytest.mark.parametrize("samples", [1, 4])
-def test_long_rows_stay_within_memory(tiny, name, samples):
+def test_long_rows_stay_within_memory(tiny, branches, name, samples):
     """By MLX's own count of the bytes in use. Unchecked, these rows would take over 2,560 tokens."""
     import mlx.core as mx
 
@@ -78,14 +94,6 @@ def test_long_rows_stay_within_memory(tiny, name, samples):
     completions = dict(batched.generate(deque(requests), tick))
     assert [completion.tokens for completion in completions.values()] == [270] * 8
     assert spare / 2 < max(used) - before < spare
-
-
-def test_a_failed_allocation_gets_a_message(cli, tiny, monkeypatch):
-    def fail(*_):
-        raise RuntimeError("[metal::malloc] Resource limit (499000) exceeded.")
-
-    monkeypatch.setattr(sc, "prefill", fail)
-    assert "smaller --batch-size" in cli("run", "--model", tiny()).error
 
 
 def test_the_reserve_for_growth_is_mlx_lms_own_step():

@@ -62,7 +62,7 @@ def test_cost_and_weighting_of_a_plain_pool(cli, jsonl):
         path("so 1", 30, -1, "length"),
     ]
     result = cli("analyze", jsonl([{"question": "q", "answer": 1, "completions": samples}]), "--json").json
-    assert result["cost"]["3"] == {"completions": 3, "tokens": 90, "estimated_seconds": None}
+    assert result["cost"]["3"].items() >= {"completions": 3, "tokens": 90, "estimated_seconds": None}.items()
     assert result["cost"]["total"] == {"completions": 4, "tokens": 120, "seconds": None}
     assert (result["truncated"], result["greedy"], result["outcomes"]) == (1, None, None)
     assert result["weighting"]["majority"]["accuracy"] == 0

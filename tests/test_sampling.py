@@ -1,6 +1,4 @@
-"""The token draw against mlx-lm's sampler, in both array libraries."""
-
-import importlib
+"""The token draw against mlx-lm's sampler."""
 
 import numpy as np
 import pytest
@@ -10,16 +8,11 @@ import self_consistency as sc
 DRAWS = 6000
 
 
-@pytest.fixture(params=["numpy", "mlx.core"])
-def draw(request):
-    xp = importlib.import_module(request.param)
-
-    def call(logits, rows, greedy=False, **settings):
-        streams = [None if greedy else sc.Request(0, row).random(0) for row in range(rows)]
-        batch = xp.array(np.tile(np.float32(logits), (rows, 1)))
-        return sc.draw_tokens(xp, batch, streams, sc.Settings(**settings))
-
-    return call
+def draw(logits, rows, greedy=False, dtype="float32", **settings):
+    streams = [None if greedy else sc.Request(0, row).random(0) for row in range(rows)]
+    batch = sc.mx.array(np.tile(np.float32(logits), (rows, 1))).astype(getattr(sc.mx, dtype))
+    tokens, logprobs = sc.Draw(sc.Settings(**settings))(batch, streams).tolist()
+    return [int(token) for token in tokens], logprobs
 
 
 def mlx_lm_distribution(logits, monkeypatch, temperature, top_p, top_k):
@@ -33,28 +26,38 @@ def mlx_lm_distribution(logits, monkeypatch, temperature, top_p, top_k):
     return np.array(sampler(logits - mx.logsumexp(logits)))
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize(
-    "temperature, top_p, top_k", [(0.7, 0.95, 0), (1, 1, 0), (3, 0.5, 0), (0.7, 1, 40), (2, 0.9, 7)]
+    "temperature, top_p, top_k",
+    [
+        (0.7, 0.95, 0),
+        (1, 0.5, 0),
+        (1, 1, 0),
+        (0.7, 0.2, 0),
+        (3, 0.5, 0),
+        (0.7, 1, 40),
+        (2, 0.9, 7),
+        (1, 1, 2),
+    ],
 )
-def test_same_distribution_as_mlx_lm(draw, monkeypatch, tied, temperature, top_p, top_k):
+def test_same_distribution_as_mlx_lm(monkeypatch, dtype, temperature, top_p, top_k):
     logits = 2 * np.random.default_rng(0).normal(size=300)
-    logits = logits.round() if tied else logits
+    logits = logits if dtype == "float32" else logits.round()  # as in 16 bits, many tie
     expected = DRAWS * mlx_lm_distribution(logits, monkeypatch, temperature, top_p, top_k)
-    tokens, logprobs = draw(logits, DRAWS, temperature=temperature, top_p=top_p, top_k=top_k)
+    tokens, logprobs = draw(logits, DRAWS, dtype=dtype, temperature=temperature, top_p=top_p, top_k=top_k)
     counts = np.bincount(tokens, minlength=300)
     assert not counts[expected == 0].any()
     assert (np.abs(counts - expected) < 4.5 * np.sqrt(expected) + 2).all()
     assert logprobs == pytest.approx((logits - np.logaddexp.reduce(logits))[tokens], abs=1e-5)
 
 
-def test_the_nucleus_is_cut_before_temperature(draw):
+def test_the_nucleus_is_cut_before_temperature():
     """Cut after it, the second token would never be drawn."""
     tokens, _ = draw(np.log([0.90, 0.06, 0.04]), DRAWS)
     assert np.bincount(tokens, minlength=3) / DRAWS == pytest.approx([0.9795, 0.0205, 0], abs=0.006)
 
 
-def test_greedy_rows_and_zero_temperature_take_the_likeliest_token(draw):
+def test_greedy_rows_and_zero_temperature_take_the_likeliest_token():
     assert draw([1, 3, 2.9], 20, greedy=True)[0] == [1] * 20
     assert draw([1, 3, 2.9], 20, temperature=0)[0] == [1] * 20
     assert draw([1, 3, 2.9], 20, temperature=1e-60)[0] == [1] * 20
@@ -63,3 +66,17 @@ def test_greedy_rows_and_zero_temperature_take_the_likeliest_token(draw):
 def test_every_request_has_a_stream_of_its_own():
     requests = [sc.Request(problem, sample) for problem in range(5) for sample in (None, 0, 1, 2)]
     assert len({request.random(seed).random() for request in requests for seed in range(3)}) == 60
+
+
+def test_impossible_tokens_are_never_drawn_from_a_large_vocabulary():
+    logits = np.full(151_936, -np.inf)
+    logits[[5, 70_000, 151_935]] = 0
+    for settings in ({}, {"top_k": 40}, {"top_p": 1}):
+        tokens, logprobs = draw(logits, 40, **settings)
+        assert set(tokens) == {5, 70_000, 151_935} and logprobs == pytest.approx([np.log(1 / 3)] * 40)
+
+
+@pytest.mark.parametrize("top_p", [0.5, 0.8, 0.9, 0.95, 0.999])
+def test_the_chance_that_every_proposal_is_rejected_is_negligible(top_p):
+    proposals = 2 ** sc.Draw(sc.Settings(top_p=top_p)).halvings - 1
+    assert (1 - top_p) ** proposals <= 2**-24

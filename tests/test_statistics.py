@@ -66,7 +66,7 @@ def test_the_earliest_stops_of_the_beta_rule():
 @pytest.mark.parametrize("threshold", [0.6, 0.8, 0.95, 0.99])
 def test_stopping_points_match_the_definition(threshold):
     ballots = np.random.default_rng(0).choice(4, size=(300, 16), p=[0.1, 0.6, 0.2, 0.1])
-    stops = sc.samples_to_stop(*sc.top_two(ballots), threshold, 16)
+    stops = sc.samples_to_stop(*sc.top_two(ballots), threshold)
     assert stops.tolist() == [plain_stop(row, threshold) for row in ballots.tolist()]
 
 
@@ -96,3 +96,27 @@ def test_weighted_rules_far_below_the_range_of_exp():
         "average_normalized": [0, 1],
         "likeliest": [0, 0],
     }
+
+
+@pytest.mark.parametrize("threshold", [0.51, 0.8, 0.95, 0.999999])
+def test_the_counts_that_stop_a_large_pool_match_the_definition(threshold):
+    def confident(a, b):
+        return sum(math.comb(a + b + 1, k) for k in range(a + 1)) / 2 ** (a + b + 1) >= threshold
+
+    needed = sc.votes_to_stop(threshold, 10_000).tolist()
+    for b in (0, 1, 7, 100, 400):
+        assert confident(needed[b], b) and not confident(needed[b] - 1, b)
+
+
+def test_expected_waits_match_every_draw_stepped_through():
+    lengths = np.array([[3.0, 9, 4, 4, 20], [7, 1, 2, 30, 5]])
+    timings = sc.Timings("device", 0.5, [1, 2, 4], [1.0, 1.5, 1.7])
+    step = {1: 1, 2: 1.5, 3: 1.6, 4: 1.7, 5: 1.7 * 5 / 4}
+
+    def wait(draw):
+        return 0.5 + sum(step[sum(length > done for length in draw)] for done in range(int(max(draw))))
+
+    for n, expected in sc.expected_waits(lengths, timings).items():
+        assert expected == pytest.approx(
+            np.mean([wait(d) for row in lengths for d in itertools.combinations(row, n)])
+        )

@@ -17,9 +17,12 @@ SHAPE = {
     "tie_word_embeddings": False,
     "eos_token_id": len(CHARACTERS),
 }
+FOUR_BITS = {"group_size": 32, "bits": 4}
 ARCHITECTURES = {
     "plain": {"model_type": "qwen2"},
-    "quantized": {"model_type": "qwen2", "quantization": {"group_size": 32, "bits": 4}},
+    "4-bit-float16": {"model_type": "qwen2", "quantization": FOUR_BITS, "dtype": "float16"},
+    "4-bit-bfloat16": {"model_type": "qwen2", "quantization": FOUR_BITS, "dtype": "bfloat16"},
+    "large_groups": {"model_type": "qwen2", "num_attention_heads": 16, "num_key_value_heads": 1},
     "nan": {"model_type": "qwen2"},
     "sliding": {
         "model_type": "llama",
@@ -48,7 +51,7 @@ ARCHITECTURES = {
         "block_auto_adjust_ff_dim": False,
         "layer_types": ["conv", "full_attention"],
     },
-    "reads_values": {  # routes its experts in Python, so no step can be described ahead
+    "reads_values": {  # routes its experts in Python, so it waits for the device
         "model_type": "dbrx",
         "d_model": 32,
         "n_layers": 2,
@@ -59,7 +62,7 @@ ARCHITECTURES = {
 }
 
 
-def save_tiny_model(name, folder):
+def save_tiny_model(name, folder, seed=2):
     import mlx.core as mx
     import mlx.nn as nn
     from mlx.utils import tree_flatten
@@ -76,8 +79,9 @@ def save_tiny_model(name, folder):
 
     config = SHAPE | ARCHITECTURES[name]
     source = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
-    mx.random.seed(2)
+    mx.random.seed(seed)
     model = source.Model(source.ModelArgs.from_dict(config))
+    model.set_dtype(getattr(mx, config.get("dtype", "float32")))
     if "quantization" in config:
         nn.quantize(model, **config["quantization"])
     if name == "nan":
