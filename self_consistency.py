@@ -5,7 +5,16 @@
     python self_consistency.py ask "What is 17% of 300?"
 
 The method is from Wang et al., arXiv:2203.11171. Each section uses only those above it:
-settings, answers, problems and prompts, samplers, cache, statistics, results, report, commands.
+
+    Settings    every option, declared once
+    The method  the vote, maj@N, the interval, rescued, broken and stuck; then weights and stopping
+    Answers     how a reply is read: `extract_answer`
+    Problems    data files, gold answers and prompts
+    Runs        the cache of completions, and what a plan still needs
+    Results     a run to typed figures: `analyze`, `compare`
+    Report      figures to tables and plots
+    Engines     how samples are drawn: `Draw` and `Decoder` for MLX, `Server` for the rest
+    Commands    `generate`, `ask` and the command line
 """
 
 from __future__ import annotations
@@ -15,6 +24,7 @@ import atexit
 import base64
 import codecs
 import copy
+import csv
 import ctypes
 import hashlib
 import io
@@ -22,24 +32,24 @@ import json
 import math
 import os
 import re
-import shutil
 import signal
-import subprocess
 import sys
 import textwrap
 import threading
 import time
 import unicodedata
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
+from datetime import datetime
 from fractions import Fraction
 from functools import cache, partial
-from itertools import accumulate, chain, cycle, islice, takewhile
+from importlib.util import find_spec
+from itertools import accumulate, chain, count, cycle, islice, pairwise, takewhile
 from pathlib import Path
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, NoReturn, TypedDict, TypeVar, cast, final
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import numpy as np
@@ -47,17 +57,19 @@ from numpy.typing import NDArray
 
 if TYPE_CHECKING:  # Analysis never imports MLX; `import_mlx` does, for the decoder.
     import mlx.core as mx
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # ======================================================================================
 # Settings
 # ======================================================================================
 
-BUNDLED_PROBLEMS = Path(__file__).with_name("gsm8k_subset.jsonl")
+BUNDLED_PROBLEMS = Path(__file__).with_name("gsm8k_subset.jsonl")  # the first 150 of GSM8K's test split
 RESULTS = Path("results")
 MAX_POOL = 10_000
-MAX_LINE = 64_000_000  # characters in one line of a file
+TYPE_NAMES = ("number", "choice", "yesno", "text", "math")
 
 Json = dict[str, Any]
 
@@ -66,18 +78,24 @@ class UserError(Exception):
     """A fault that the user can mend, shown as one message without a traceback."""
 
 
-def missing_extra(feature: str, extra: str) -> UserError:
-    package = {"plot": "matplotlib", "server": "openai"}[extra]
-    return UserError(f"{feature} needs {package}: pip install {package}, or uv run --extra {extra}")
+Value = TypeVar("Value")
 
 
-def option(default: Any, parse: Callable[[str], Any], summary: str, **rules: Any) -> Any:
+def option(default: Value, parse: Callable[[str], object], summary: str, **rules: object) -> Value:
     """Declare a setting and its flag. Rules: `within` (both ends allowed) or `choices`."""
     return field(default=default, metadata={"parse": parse, "summary": summary, **rules})
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def sizes(text: str) -> tuple[int, ...]:
+    return tuple(int(size) for size in text.split(","))
+
+
+def json_object(text: str) -> Json:
+    return {**json.loads(text)}
 
 
 @dataclass(frozen=True)
@@ -94,24 +112,14 @@ class Options:
                 raise UserError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
-def sizes(text: str) -> tuple[int, ...]:
-    return tuple(int(size) for size in text.split(","))
-
-
-def json_object(text: str) -> Json:
-    return {**json.loads(text)}
-
-
 @dataclass(frozen=True)
 class Settings(Options):
     """What defines the samples. A cache stores these and refuses any change."""
 
-    model: str = option(
-        "mlx-community/Qwen2.5-1.5B-Instruct-4bit", str, "Hugging Face name, folder or served name"
-    )
+    model: str = option("mlx-community/Qwen2.5-1.5B-Instruct-4bit", str, "hub name, folder or served name")
     prompt: str | None = None  # text holding {question}; None picks a built-in one
     raw: bool = option(False, bool, "skip the chat template and stop at a new question")
-    temperature: float = option(0.7, float, "applied after top-p and top-k", within=(0, 100))
+    temperature: float = option(0.7, float, "applied after top-p, min-p and top-k", within=(0, 100))
     top_p: float = option(0.95, float, "nucleus mass; 1 is off", within=(0.001, 1))
     top_k: int = option(0, int, "likeliest tokens kept; 0 is off", within=(0, 10**6))
     max_tokens: int = option(1024, int, "limit for one completion", within=(1, 10**6))
@@ -119,18 +127,24 @@ class Settings(Options):
     base_url: str | None = option(None, str, "an OpenAI-compatible server, in place of MLX")
     extra: Json | None = option(None, json_object, "more request fields for the server, as JSON")
     send_seeds: bool = option(False, bool, "give each server request a seed of its own")
+    min_p: float = option(0.0, float, "least probability kept, as a share of the highest", within=(0, 1))
+    system_prompt: str | None = option(None, str, "the text of a system message")
+    chat_template_config: Json | None = option(None, json_object, "arguments of the chat template, as JSON")
+    adapter_path: str | None = option(None, str, "a folder of LoRA weights, as mlx-lm saves them")
 
 
 @dataclass(frozen=True)
 class Layout(Options):
     """How to read a problem file or a plain pool."""
 
-    question_field: str = option("question", str, "dots reach inside; commas join several")
+    question_field: str | None = option(None, str, "dots reach inside; commas join (default: question)")
     answer_field: str = option("answer", str, "the gold answer; '' if there is none")
-    choices_field: str = option("choices", str, "the options of a multiple-choice problem")
-    answer_type: str | None = option(
-        None, str, "inferred from the gold answers", choices=("number", "choice", "yesno", "text")
-    )
+    choices_field: str | None = option(None, str, "the options; '' if there are none (default: choices)")
+    answer_type: str | None = option(None, str, "inferred from the gold answers", choices=TYPE_NAMES)
+    answer_index: int | None = option(None, int, "gold is an option's position, from 0 or 1", within=(0, 1))
+    completions_field: str = option("completions", str, "the samples of a plain pool")
+    data_config: str | None = option(None, str, "a Hugging Face data set's configuration")
+    data_split: str | None = option(None, str, "its split (default: test, or the only one)")
 
 
 @dataclass(frozen=True)
@@ -139,23 +153,16 @@ class Plan(Options):
 
     samples: int = option(20, int, "samples for each problem", within=(1, MAX_POOL))
     limit: int | None = option(None, int, "use the first LIMIT problems", within=(1, 10**9))
-    early_stop: float | None = option(
-        None, float, "stop a problem at this confidence in its leader", within=(0.51, 0.999999)
-    )
-
-    def covers(self, other: Plan) -> bool:
-        return self.early_stop == other.early_stop and self.samples >= other.samples
+    early_stop: float | None = option(None, float, "stop at this confidence", within=(0.51, 0.999999))
 
 
 @dataclass(frozen=True)
 class Runtime(Options):
     """How to generate. None of it changes the distribution of the samples."""
 
-    batch_size: int | None = option(
-        None, int, "completions in progress at once; chosen from free memory", within=(1, 4096)
-    )
+    batch_size: int | None = option(None, int, "completions at once; chosen from memory", within=(1, 4096))
     api_key_env: str | None = option(None, str, "the environment variable with the server's key")
-    timeout: float = option(600, float, "seconds to wait for one reply", within=(0.01, 86_400))
+    timeout: float | None = option(None, float, "ask again after this many seconds", within=(0.01, 86_400))
     retime: bool = option(False, bool, "load the model and time it, even if the cache lacks nothing")
 
 
@@ -169,31 +176,237 @@ class Analysis(Options):
     ties: str = option("split", str, "share a tie, or first seen wins", choices=("split", "first"))
 
 
-def printable(text: str) -> str:
-    """Spell out the controls that could drive a terminal or reorder its text."""
-    controls = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-    return re.sub(controls, lambda found: ascii(found[0])[1:-1], text)
+# ======================================================================================
+# The method: arrays in, estimates out
+# ======================================================================================
+# A ballot is a sample's answer as a small integer, numbered within its problem.
+
+ABSTAIN, GOLD = 0, 1
+CHUNK = 2**16  # array elements in work at once, which keeps memory flat
+Ints = NDArray[np.integer]
+Floats = NDArray[np.float64]
 
 
-def clip(text: str, width: int) -> str:
-    return text if len(text) <= width else text[: width - 3] + "..."
+def to_ballots(answers: Sequence[str | None], gold: str | None = None) -> Ints:
+    codes = {None: ABSTAIN, gold or "": GOLD}
+    return np.array([codes.setdefault(answer, len(codes)) for answer in answers], np.int16)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+def tally(ballots: Ints, weights: Floats | None = None) -> Floats:
+    """[rows, n] ballots to [rows, answers] totals. Abstentions count for nothing."""
+    rows, answers = len(ballots), int(ballots.max(initial=GOLD)) + 1
+    cells = ballots + answers * np.arange(rows)[:, None]
+    totals = np.bincount(cells.ravel(), None if weights is None else weights.ravel(), rows * answers)
+    table = totals.reshape(rows, answers).astype(float)
+    table[:, ABSTAIN] = 0
+    return table
 
 
-def tell(message: str) -> None:
-    print(printable(message), file=sys.stderr)
+def leaders(ballots: Ints, scores: Floats | None = None) -> NDArray[np.bool]:
+    """The majority: which of [rows, answers] have the most ballots, or else the highest score."""
+    counts = tally(ballots)
+    scores = counts if scores is None else np.where(counts > 0, scores, -np.inf)
+    return np.asarray((scores == scores.max(axis=1, keepdims=True)) & (counts > 0))
+
+
+def vote(ballots: Ints, ties: str, scores: Floats | None = None) -> Floats:
+    """Each row's credit: 1 if the gold answer wins, 0 if it loses, and its share of a split tie."""
+    leads = leaders(ballots, scores)
+    if ties == "split":
+        return np.asarray(leads[:, GOLD] / np.maximum(1, leads.sum(axis=1)))
+    first_seen = np.take_along_axis(leads, ballots, axis=1).argmax(axis=1)
+    return np.asarray(ballots[np.arange(len(ballots)), first_seen] == GOLD, float)
+
+
+def majority_at(ballots: Ints, ns: Sequence[int], analysis: Analysis) -> dict[int, Floats]:
+    """maj@N for each problem: the mean credit of a vote among N of its samples, without replacement."""
+    problems, pool = ballots.shape
+    credits = {n: np.zeros(problems) for n in ns if 1 < n < pool}
+    for owners, order in shuffles(problems, pool, analysis.trials):
+        shuffled = ballots.take(order)
+        for n, total in credits.items():
+            np.add.at(total, owners, vote(shuffled[:, :n], analysis.ties))
+    means = {n: total / analysis.trials for n, total in credits.items()}
+    means[1] = pass_at(ballots, 1)
+    means[pool] = vote(ballots, analysis.ties)
+    return {n: means[n] for n in ns}
+
+
+def pass_at(ballots: Ints, n: int) -> Floats:
+    """pass@N for each problem: the exact chance that N of its samples hold a right one."""
+    wrong, drawn = (ballots != GOLD).sum(axis=1, keepdims=True), np.arange(n)
+    all_wrong = (np.maximum(0, wrong - drawn) / (ballots.shape[1] - drawn)).prod(axis=1)
+    return np.asarray(1 - all_wrong)
+
+
+def interval(scores: Floats, resamples: int, worst: float = 0, best: float = 1) -> list[float]:
+    """A 95% interval for the mean score, from a Bayesian bootstrap over problems.
+
+    Each resample gives the problems random Dirichlet weights. One more problem, with the worst
+    score for the lower bound and the best for the upper, stands for those not seen. On scores
+    that are all right or wrong, this is the Clopper-Pearson interval.
+    """
+    random = np.random.default_rng(1)
+    values, problems = np.unique(scores.round(12), return_counts=True)  # equal scores pool their weights
+    lower, upper = [], []
+    step = max(1, CHUNK // len(values))
+    for done in range(0, resamples, step):
+        weights = random.gamma(problems, size=(min(step, resamples - done), len(values)))
+        unseen = random.exponential(size=len(weights))
+        total = weights.sum(axis=1) + unseen
+        weighted = (weights * values).sum(axis=1)
+        lower.append((weighted + unseen * worst) / total)
+        upper.append((weighted + unseen * best) / total)
+    return [float(np.percentile(np.hstack(lower), 2.5)), float(np.percentile(np.hstack(upper), 97.5))]
+
+
+def outcome(greedy_right: bool, credit: float) -> str:
+    """What the vote of the whole pool did to a problem."""
+    if 0 < credit < 1:
+        return "tied"
+    if credit == 1:
+        return "kept" if greedy_right else "rescued"
+    return "broken" if greedy_right else "stuck"
+
+
+def kind_of_stuck(winners_share: float) -> str:
+    if winners_share >= 1 / 2:
+        return "systematic"
+    return "mixed" if winners_share >= 1 / 4 else "scattered"
+
+
+def shuffles(problems: int, pool: int, trials: int) -> Iterator[tuple[Ints, Ints]]:
+    """Every pool in `trials` fixed random orders: [rows] problems, and [rows, pool] flat indices."""
+    random = np.random.default_rng(0)
+    step = max(256, CHUNK // pool)
+    for start in range(0, problems * trials, step):
+        owners = np.arange(start, min(problems * trials, start + step)) // trials
+        yield owners, random.permuted(pool * owners[:, None] + np.arange(pool), axis=1)
+
+
+def winners(answers: Sequence[str | None]) -> list[str]:
+    """The answers that share the lead, first seen first."""
+    ballots = to_ballots(answers)
+    leads = leaders(ballots[None])[0, ballots]
+    return list(dict.fromkeys(str(answers[index]) for index in np.flatnonzero(leads).tolist()))
+
+
+# ---- Weighting by probability --------------------------------------------------------
+
+
+def weighted_votes(ballots: Ints, logprobs: Floats, tokens: Floats, ties: str) -> dict[str, Floats]:
+    """The credit under each rule of the paper's Table 1, in log space."""
+    counts, rows = np.maximum(1, tally(ballots)), np.arange(len(ballots))[:, None]
+    credits = {}
+    for name, logs in (("normalized", logprobs / np.maximum(1, tokens)), ("unnormalized", logprobs)):
+        likeliest = np.full(counts.shape, -np.inf)  # of each answer's paths
+        np.maximum.at(likeliest, (rows, ballots), logs)
+        relative = np.maximum(1, tally(ballots, np.exp(logs - likeliest[rows, ballots])))
+        for rule, total in (("sum", relative), ("average", relative / counts)):
+            # Rounding lets sums that are equal, but added in another order, tie.
+            credits[f"{rule}_{name}"] = vote(ballots, ties, np.round(likeliest + np.log(total), 9))
+    credits["likeliest"] = vote(ballots, ties, likeliest)
+    return credits
+
+
+# ---- Stopping early ------------------------------------------------------------------
+
+THRESHOLDS = (0.8, 0.9, 0.95, 0.99)
+
+
+@cache
+def votes_to_stop(threshold: float, pool: int) -> Ints:
+    """For each count b of the runner-up, the least count a of a leader that stops sampling.
+
+    P(p > 1/2) under Beta(a + 1, b + 1) is the share of the 2^(a+b+1) runs of coin flips that
+    have at most a heads. Pascal's rule updates their number exactly.
+    """
+    needed = np.full(pool + 1, 2 * pool)
+    a, b = 0, 0
+    at_most, exactly = 1, 1  # runs with at most a heads, and with exactly a
+    while a + b <= pool:
+        flips = a + b + 1
+        if at_most / 2**flips >= threshold:
+            needed[b] = a
+            at_most = 2 * at_most - exactly
+            exactly = exactly * (flips + 1) // (b + 2)
+            b += 1
+        else:
+            at_most = 2 * at_most + exactly * (b + 1) // (a + 1)
+            exactly = exactly * (flips + 1) // (a + 1)
+            a += 1
+    return needed
+
+
+def top_two(ballots: Ints) -> tuple[Ints, Ints]:
+    """The leader's count and the runner-up's, after each of [rows, n] ballots."""
+    order = np.argsort(ballots, axis=1, kind="stable")
+    places = np.arange(ballots.shape[1])
+    opens_group = np.diff(np.take_along_axis(ballots, order, axis=1), prepend=-1) > 0
+    counts = np.zeros_like(order)  # of each ballot's own answer, so far
+    np.put_along_axis(counts, order, 1 + places - np.maximum.accumulate(places * opens_group, axis=1), axis=1)
+    counts *= ballots != ABSTAIN
+    leader = np.maximum.accumulate(counts, axis=1)
+    leads = np.diff(leader, prepend=0) > 0
+    return leader, np.maximum.accumulate(counts * ~leads, axis=1)
+
+
+def samples_to_stop(leader: Ints, runner_up: Ints, threshold: float) -> Ints:
+    stops = leader >= votes_to_stop(threshold, leader.shape[1])[runner_up]
+    stops[:, -1] = True
+    return np.asarray(1 + stops.argmax(axis=1))
+
+
+def replay_stopping(ballots: Ints, tokens: Floats, analysis: Analysis) -> Floats:
+    """[thresholds, 3, problems]: the mean credit, samples and tokens, had sampling stopped early."""
+    problems, pool = ballots.shape
+    totals = np.zeros((len(THRESHOLDS), 3, problems))
+    for owners, order in shuffles(problems, pool, analysis.trials):
+        shuffled, spent = ballots.take(order), tokens.take(order).cumsum(axis=1)
+        leader, runner_up = top_two(shuffled)
+        for threshold, (credit, samples, cost) in zip(THRESHOLDS, totals, strict=True):
+            drawn = samples_to_stop(leader, runner_up, threshold)
+            np.add.at(credit, owners, vote(shuffled * (np.arange(pool) < drawn[:, None]), analysis.ties))
+            np.add.at(samples, owners, drawn.astype(float))
+            np.add.at(cost, owners, spent[np.arange(len(drawn)), drawn - 1])
+    return totals / analysis.trials
+
+
+# ---- The wait for one question -------------------------------------------------------
+
+
+class Timings(NamedTuple):
+    """What one question costs on a device, in seconds."""
+
+    device: str
+    prefill: float
+    rows: list[int]
+    step: list[float]  # for each number of rows
+
+
+def expected_waits(lengths: Floats, timings: Timings) -> dict[int, float]:
+    """For each N, the mean seconds until all of N samples have ended, from [problems, pool] lengths."""
+    ranked = np.sort(lengths, axis=1).mean(axis=0)[::-1]  # the mean length of the k-th longest sample
+    rows = np.arange(len(ranked) + 1)
+    step = np.interp(rows, [0, *timings.rows], [0, *timings.step]) * np.maximum(1, rows / timings.rows[-1])
+    waits = {}
+    for n in range(len(ranked), 0, -1):
+        # The k-th longest sample adds a k-th row to the batch for as long as it lasts.
+        waits[n] = timings.prefill + float(ranked @ np.diff(step[: n + 1]))
+        k = np.arange(1, n)  # leave one sample out at random
+        ranked = ((n - k) * ranked[:-1] + k * ranked[1:]) / n
+    return waits
 
 
 # ======================================================================================
 # Answers: text to a canonical answer
 # ======================================================================================
+# The last stated answer counts, read whole; when in doubt, a reply abstains.
 # Every pattern here is bounded or never backtracks far, so any text parses in linear time.
 
 LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
-MARKUP = " \t*_`\"'“”‘’<>[]{}"
+QUOTES = " \t*_`\"'“”‘’"
+MARKUP = QUOTES + "<>[]{}"
 SENTENCE_END = re.compile(r"[.!?](?:(?<=\w\w\w.)|(?<=[\d)*].))\s|[\n。]")  # not the dot of "St. Louis"
 
 
@@ -205,113 +418,125 @@ def last_sentence(text: str) -> str:
     return SENTENCE_END.split(text.rstrip().rpartition("\n")[2])[-1]
 
 
+def require_extra(feature: str, module: str, extra: str) -> None:
+    if not find_spec(module):
+        package = module.replace("_", "-")
+        raise UserError(f"{feature} needs {package}: pip install {package}, or uv run --extra {extra}")
+
+
 # ---- Numbers -------------------------------------------------------------------------
 
+SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+SCALES |= {"lakh": 10**5, "crore": 10**7, "百": 100, "백": 100, "千": 10**3, "천": 10**3}
+SCALES |= dict.fromkeys("万萬만", 10**4) | dict.fromkeys("億亿억", 10**8)
+SCALE = f"(?i:{'|'.join(SCALES)})(?![a-rt-z米克瓦])"  # 千米 is a kilometre
 NUMBER = re.compile(
-    r"""(?P<minus>(?<![\w)%])(?<!\d\ )[-–])?  # a sign, but not the dash of "3-4" or "3 -4"
+    rf"""(?P<minus>(?<![\w)%])(?<!\d\ )(?:[-–]|minus\ |negative\ )  # but not the dash of "3-4" or "3 -4"
+                   | マイナス | [負负] | 마이너스\ ?)?
         [$€£¥₹]?
         (?P<digits>
-            (?: (?: \d{1,3}(?:[,\ ]\d{3})+    # 1,234,567 or 1 234 567
-                  | \d\d?(?:,\d\d){1,9},\d{3} # 12,34,567
+            (?: (?: [1-9]\d?\d?(?:[,\ ]\d\d\d)+     # 1,234,567 or 1 234 567
+                  | \d\d?(?:,\d\d){{1,9}},\d\d\d    # 12,34,567
                 ) (?!\d)
               | \d+
             ) (?:\.\d+)?
           | (?<![\w.])\.\d+ )
         (?P<exponent>e[-+]?\d\d?\b)?
-        (?: (?:\ (?P<part>\d{1,9}))? \ ?/\ ? (?P<divisor>\d{1,40}(?:\.\d{1,40})?) )?  # 3/4 or 2 1/2""",
+        (?: (?:\ (?P<part>\d{{1,9}}))? \ ?/\ ? (?P<divisor>\d{{1,40}}(?:\.\d{{1,40}})?) )?  # 3/4 or 2 1/2
+        (?P<scales> (?:\ ?{SCALE} (?:(?<![a-z])\ ?\d(?:,?\d){{0,3}})? ){{0,8}} )            # 1万2000""",
     re.VERBOSE | re.ASCII,
 )
+# What shows that a number is only a part of an answer, as in 2,5 and 3:30 and 2√3 and 2^{10}.
+JOINT = r"(?:[.,:]|分[の之]|분의 ?| or \$?| (?:hours?|feet) (?:and )?)"
+PART_BEFORE = re.compile(rf"(?:\d{JOINT}|(?:[√^]|sqrt|frac|\}}\{{|(?:π|pi) ?/) ?[{{(]?)\Z")
+PART_AFTER = re.compile(
+    rf"(?:{JOINT}| to | and | )\d|, -?\d+ ?(?:[,)\]}}]|$)|[abeiknxyzKMB](?![a-zA-Z])|!\}}|_\{{?\d"
+    r"| ?[-/*]? ?(?:[√π^+×]|\\[a-z]|sqrt|pi\b)"
+)
+UNIT_POWER = re.compile(r"\^(?<=[a-z]\^)\{?[23]\}?")  # the 2 of "m^2"
 # What may stand between a marker and its number: markup, "about", or "x =".
-NUMBER_LEAD = re.compile(r"^(?:[\s*_`\"'<\[({:≈~]|\$(?![\d.])|(?:about|approximately|Rs\.?) |[a-zA-Z] ?=)*")
-# What follows the first term of a sum, such as " apples + 3" or " =".
-SUM = re.compile(r"[^\d=,.;]{0,20}?(?:[-+*/×÷]|\bx\b|\\times|\\cdot|\\div)[ $(]{0,3}\d|[ %]{0,2}=")
-# With no "=" after it, only this much shows that a sum was never worked out: "-" and "/" have other uses.
-OPEN_SUM = re.compile(r"(?: [A-Za-z/]{1,20})? ?(?:[+*×÷]|\\times|/ ?\() ?[$(]{0,2}\d")
+NUMBER_LEAD = re.compile(r"^(?:[\s*_`\"'<\[({:=≈~]|\$(?![\d.])|(?:about|approximately|Rs\.?) |[a-zA-Z] ?=)*")
+# What follows the first term of a sum, such as " apples + 3" or " =", but not " miles / 1 hour".
+SUM = re.compile(
+    r"[^\d=,.;]{0,20}?(?:[-+*×÷]|/(?! ?1 [a-z])|\bx\b|\\times|\\cdot|\\div)[ $(]{0,3}\d|[ %]{0,2}="
+)
+ASKED_SCALE = re.compile(rf"(?:\b[Ii]n |[Hh]ow many |多少|[何几])({SCALE})")
 
 
-def number_value(found: re.Match[str]) -> str | None:
-    """A plain decimal: exact for an integer, to six places otherwise."""
+def number_value(found: re.Match[str], question: str = "") -> str | None:
+    """A plain decimal: exact for an integer, to six places otherwise. None for a part of something."""
+    before = found.string[max(0, found.start() - 16) : found.start()]
+    if PART_BEFORE.search(before) or PART_AFTER.match(found.string, found.end()):
+        return None
     if len(found["digits"]) > 150 or float(found["divisor"] or 1) == 0:
         return None
-    if found[0].isdigit():
-        return str(int(found[0]))
+    if (bare := found[0].removeprefix("$")).isdigit():
+        return str(int(bare))
     value = Fraction(re.sub("[, ]", "", found["digits"]) + (found["exponent"] or ""))
     divisor = Fraction(found["divisor"] or 1)
-    value = value + int(found["part"]) / divisor if found["part"] else value / divisor
-    whole, millionths = divmod(round(value * 10**6), 10**6)
+    terms = [value + int(found["part"]) / divisor if found["part"] else value / divisor]
+    if found["scales"] and found["scales"].strip() not in ASKED_SCALE.findall(question):
+        for word in re.findall(rf"{SCALE}|\d+", found["scales"].replace(",", "")):
+            if word.isdigit():
+                terms.append(Fraction(word))
+            else:
+                terms[-1] *= SCALES[word.lower()]
+    if terms != sorted(terms, reverse=True):
+        return None
+    whole, millionths = divmod(round(sum(terms) * 10**6), 10**6)
     digits = f"{whole}.{millionths:06}".rstrip("0").rstrip(".")
     return "-" + digits if found["minus"] and digits != "0" else digits
 
 
-def bare_number(text: str) -> str | None:
-    found = NUMBER.fullmatch(text.strip().rstrip(".%"))
-    return number_value(found) if found else None
-
-
 def stated_number(statement: str, question: str) -> str | None:
-    statement = NUMBER_LEAD.sub("", statement)
+    statement = NUMBER_LEAD.sub("", re.sub(r"\*\*(?!\d)", "", statement))
     if not (found := NUMBER.match(statement)):
         return None
     if SUM.match(statement, found.end()):  # the answer is the result, not the first term
         _, equals, result = first_sentence(statement).rpartition("=")
-        if equals:
-            return stated_number(result, question)
-        if OPEN_SUM.match(statement, found.end()):
-            return None
-    return number_value(found)
+        return stated_number(result, question) if equals else None
+    return number_value(found, question)
 
 
-def numbers_in(text: str) -> list[str | None]:
-    return [number_value(found) for found in NUMBER.finditer(text)]
-
-
-def last_sentence_with_a_number(text: str) -> str:
-    """Up to its last digit, or empty."""
-    last_digit = re.match(r".*[0-9]", text, re.DOTALL)
-    return last_sentence(last_digit[0][-2000:]) if last_digit else ""
-
-
-def results_of_sums(text: str, question: str) -> list[str | None]:
-    return [stated_number(result, question) for result in re.findall(r"=([^=\n]{1,80})", text)]
+@cache
+def numbers_in(question: str) -> set[str]:
+    return {number_value(found) or found[0] for found in NUMBER.finditer(question)}
 
 
 def closing_number(text: str, question: str) -> str | None:
-    """The last number, unless its sentence has a better one, as in "$60 in 3 days"."""
-    numbers = numbers_in(last_sentence_with_a_number(text).rpartition("=")[2])
-    if len(numbers) < 2:
-        return numbers[0] if numbers else None
-    given = set(numbers_in(question))
-    if new := [number for number in numbers if number not in given]:
-        return new[-1]
-    results = results_of_sums(text[-2000:], question)
-    return results[-1] if results and results[-1] in numbers else numbers[-1]
+    """The last number, unless it repeats the question and its sentence has another: "$60 in 3 days"."""
+    text = UNIT_POWER.sub("", text)
+    if not (to_last_digit := re.match(r".*[0-9]", text, re.DOTALL)):
+        return None
+    end = to_last_digit.end()
+    sentence = last_sentence(text[max(0, end - 2000) : end]).rpartition("=")[2] + text[end : end + 20]
+    numbers = list(NUMBER.finditer(sentence))
+    for found in reversed(numbers):
+        if ((value := number_value(found, question)) or found[0]) not in numbers_in(question):
+            return value
+    return number_value(numbers[-1], question)
 
 
-def revised_number(stated: str, before: str, after: str, question: str) -> str | None:
-    """Another number that a reply ends on after stating one, if it is clearly the new answer."""
-    sentence = last_sentence_with_a_number(after)
-    if not sentence or stated.lstrip("-") in numbers_in(sentence.replace("-", " ")):  # "a loss of 5" is -5
-        return None
-    closing = closing_number(f"{before}\n{after}", question)
-    if re.search(r"[Aa]nswer(?:\**:| is that)", sentence):  # not any marker: "####" may head a remark
-        return closing
-    # A number stated before any working is a guess. A check of it would end on a given number.
-    if re.search("[0-9]", before) or closing in numbers_in(question):
-        return None
-    results = results_of_sums(after, question)
-    return closing if closing in results and stated not in results else None
+def worked_out(guess: str, working: str, question: str) -> str:
+    """A number stated before any working gives way to the result that the sums then end on."""
+    results = [stated_number(result, question) for result in re.findall(r"=([^=\n]{1,80})", working[-4000:])]
+    closing = closing_number(working, question)
+    is_new_result = closing in results and closing not in numbers_in(question)
+    guess_stands = guess in results or guess in numbers_in(last_sentence(working[-2000:]))
+    return closing if closing and is_new_result and not guess_stands else guess
 
 
 # ---- Text, choices, and yes or no ----------------------------------------------------
 
 # An option that a question lists, as its letter and its words.
 OPTION = re.compile(r"(?:^|\s|\\n)\(?([A-Za-z])[).:] ?((?:(?!\\n).){0,300})", re.MULTILINE)
+HEDGE = re.compile(r"^(?:(?:most|likely|probably|clearly|definitely|therefore|thus),? )*")
 STATED_LETTER = re.compile(
     r"""(?:[Oo]ption\ |[Cc]hoice\ )?
         (?: \(([A-Za-z])\)
-          | ([A-Za-z]) (?:[).:,*}\]>"] | \s*$ | \ [-(])
-          | ([B-H])\b )                   # a bare "A" or "I" may be a word
-        (?!,?\ (?:or\ |and\ )?\([A-Za-z]\))  # "(A) or (B)" chooses neither""",
+          | ([A-Za-z]) (?:[).:,*}\]>"] | \s*$ | \ [-(] | \ (?:because|since|as)\b)
+          | ([B-H])\b )                                    # a bare "A" or "I" may be a word
+        (?!,?\ (?:or\ |and\ )?(?:\([A-Za-z]\)|[A-H]\b(?!\ [a-z])))  # "(A) or (B)" chooses neither""",
     re.VERBOSE,
 )
 MENTIONED_LETTER = re.compile(r"(?:(?<=\s)\(|\*\*|[Oo]ption |[Cc]hoice )([A-J]|[a-j](?=\)))(?!\w| [a-z]+\*)")
@@ -319,15 +544,17 @@ MENTIONED_LETTER = re.compile(r"(?:(?<=\s)\(|\*\*|[Oo]ption |[Cc]hoice )([A-J]|[
 
 def plain_text(text: str) -> str | None:
     words = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-    words = words.lstrip(MARKUP + ":").rstrip(MARKUP + ".,!。").removeprefix("the ")
-    words = words.removesuffix("です").removesuffix("입니다")
-    return bare_number(words) or words or None
+    words = words.lstrip(QUOTES + ":").rstrip(QUOTES + ".,!。")
+    words = re.sub(r"^[<\[{]([^,<>\[\]{}]*)[>\]}]$", r"\1", words).strip()  # but [2,5] is an interval
+    words = words.removeprefix("the ").removesuffix("です").removesuffix("입니다")
+    number = NUMBER.fullmatch(words.rstrip("%"))
+    return (number and number_value(number)) or words or None
 
 
 def stated_text(statement: str, question: str) -> str | None:
-    quoted = re.match(r"[\s*]*[\"“`](.+?)[\"”`]|\s*(.+?)\*\*", statement)
+    quoted = re.match(r"[\s*]*[\"“`](.+?)[\"”`]|\s*(.+?)\*\*(?!\d)", statement)
     words = (quoted[1] or quoted[2]) if quoted else first_sentence(statement)
-    return plain_text(re.sub(r"</answer>.*|\\boxed", "", words))
+    return plain_text(re.sub(r"^\{(.*)\}$|</answer>.*|\$\.?$", r"\1", words))
 
 
 def closing_text(text: str, question: str) -> str | None:
@@ -339,7 +566,7 @@ def closing_text(text: str, question: str) -> str | None:
 
 def stated_choice(statement: str, question: str) -> str | None:
     """A letter, or the exact words of one of the question's options."""
-    found = STATED_LETTER.match(statement.lstrip(MARKUP + "$"))
+    found = STATED_LETTER.match(HEDGE.sub("", statement).lstrip(MARKUP + "$"))
     options = {plain_text(text): letter.upper() for letter, text in OPTION.findall(question)}
     if found and (letter := "".join(found.groups("")).upper()) in [*LETTERS[:10], *options.values()]:
         return letter
@@ -356,8 +583,8 @@ def closing_choice(text: str, question: str) -> str | None:
 
 
 def stated_yes_or_no(statement: str, question: str) -> str | None:
-    found = re.match(r"(?:(yes|true)|no|false)\b", statement.lstrip(MARKUP + "("), re.IGNORECASE)
-    if not found:
+    words = HEDGE.sub("", statement).lstrip(MARKUP + "(")
+    if not (found := re.match(r"(?:(yes|true)|no|false)\b", words, re.IGNORECASE)):
         return None
     return "yes" if found[1] else "no"
 
@@ -369,30 +596,126 @@ def closing_yes_or_no(text: str, question: str) -> str | None:
     return found[1].lower() if found else None
 
 
+# ---- Mathematics ---------------------------------------------------------------------
+
+MATH_SECONDS = 2  # for one parse or comparison
+
+
+def stated_math(statement: str, question: str) -> str | None:
+    """LaTeX as it was written. `merge_equal_math` finds the spellings of one expression."""
+    if statement.startswith("{"):  # a box
+        return " ".join(statement[1:-1].split()) or None
+    latex = re.sub(r"^(?:\$+|\\[(\[])", "", statement.strip(QUOTES))
+    latex = re.split(r"(?<!\\)\$|\\[)\]]|\*\*(?!\d)|</answer>", first_sentence(latex))[0]
+    is_prose = re.match(r"[A-Za-z]{2,} [A-Za-z]+ ", latex)
+    return None if is_prose else " ".join(latex.split()).rstrip(".") or None
+
+
+def closing_math(text: str, question: str) -> str | None:
+    """The last formula of the last sentence, or else the last number."""
+    formulas = re.findall(r"\$([^$]{1,200})\$|\\\((.{1,200}?)\\\)", last_sentence(text)[-2000:])
+    if formulas:
+        return stated_math("".join(formulas[-1]), question)
+    return closing_number(respell(text), question)
+
+
+class Formula(NamedTuple):
+    parsed: list[object]  # empty if it is beyond Math-Verify, or too slow
+    values: list[complex]  # of its parts, with a fixed number for each letter; empty if that says nothing
+
+
+def values_of(expression: Any) -> list[complex]:
+    from sympy import Expr, FiniteSet, Interval, MatrixBase, Tuple
+
+    if isinstance(expression, Interval):
+        expression = Tuple(expression.start, expression.end)
+    if isinstance(expression, Tuple | FiniteSet | MatrixBase):
+        return [value for part in expression for value in values_of(part)]
+    if not isinstance(expression, Expr) or expression.is_Symbol:  # an equation, or a word
+        raise TypeError
+    point = {symbol: ord(symbol.name.lower()) / 97.3 for symbol in expression.free_symbols}
+    return [complex(expression.evalf(subs=point))]
+
+
+@cache
+def read_formula(latex: str) -> Formula:
+    from math_verify import LatexExtractionConfig, parse
+    from math_verify.errors import TimeoutException
+    from math_verify.utils import timeout
+
+    parsed: list[object] = []
+    try:  # only the LaTeX reader: Math-Verify's other one passes text to eval
+        box = rf"\boxed{{{latex}}}"
+        parsed = parse(box, [LatexExtractionConfig()], parsing_timeout=MATH_SECONDS, raise_on_error=True)
+        values = timeout(MATH_SECONDS)(values_of)(parsed[0])
+        return Formula(parsed, [] if "%" in latex else values)  # Math-Verify lets 9% equal 9
+    except (TimeoutException, MemoryError, OverflowError):
+        return Formula([], [])
+    except Exception:  # sympy raises many kinds
+        return Formula(parsed, [])
+
+
+@cache
+def same_math(first: str, second: str) -> bool:
+    from math_verify import verify
+
+    if first == second or (first.isdecimal() and second.isdecimal()):
+        return first.lstrip("0") == second.lstrip("0")
+    a, b = read_formula(first), read_formula(second)
+    if a.values and len(a.values) == len(b.values):  # proving two expressions different is slow
+        matches = np.isclose(np.array(a.values)[:, None], b.values, atol=1e-5, equal_nan=True)
+        if not matches.any(axis=1).all():
+            return False
+    return bool(verify(a.parsed, b.parsed, timeout_seconds=MATH_SECONDS))
+
+
+def merge_equal_math(answers: Sequence[str | None], gold: str | None) -> list[str | None]:
+    """Equal expressions take one spelling: the gold answer's, or else the first seen."""
+    require_extra("the answer type math", "math_verify", "math")
+    if threading.current_thread() is not threading.main_thread():
+        raise UserError("the answer type math works only in the main thread, where it can time out")
+    distinct = [gold] if gold else []
+    spellings: dict[str | None, str] = {}
+    for answer in dict.fromkeys(filter(None, answers)):
+        spellings[answer] = next((seen for seen in distinct if same_math(seen, answer)), answer)
+        if spellings[answer] not in distinct:
+            distinct.append(answer)
+    return [spellings.get(answer) for answer in answers]
+
+
 # ---- Finding the answer in a reply ---------------------------------------------------
 
-# Other spellings of the same characters: full-width forms, the minus sign, spaces, and "½".
+THINKING_OPENS = re.compile(
+    r"<(?:\w{1,20}[_:])?(?:think|thinking|thought)>|\[THINK\]|◁think▷|<\|channel>thought"
+    r"|<\|(?:channel\|>analysis|open\|>think|(?:think:start|START_THINKING|begin_of_thought)\|>)"
+)
+THINKING_CLOSES = re.compile(
+    r"</(?:\w{1,20}[_:])?(?:think|thinking|thought)>|\[/THINK\]|◁/think▷|<channel\|>"
+    r"|<\|(?:channel\|>final|close\|>think|(?:think:end|END_THINKING|end_of_thought)\|>)"
+)
+# Other spellings of the same characters: full-width forms, the minus sign, spaces, "½" and "²".
 SPELLINGS = {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
 SPELLINGS |= {ord("−"): "-"} | dict.fromkeys(map(ord, "\xa0\u2009\u202f"), " ")
 SPELLINGS |= {ord(c): " " + unicodedata.normalize("NFKC", c).replace("⁄", "/") for c in "¼½¾⅓⅔⅛"}
-NOISE = re.compile(
-    r"""\\[,!()\[\]] | \\(?=[$%]) | \\(?:text|textbf|mathrm|mathbf)(?=\{)  # LaTeX spacing and wrappers
-      | \^(?<=[a-z}]\^)\{?[23]\}?                                          # the 2 of "m^2"
-      | <(?:number|letter)>:?                                              # copied from a prompt""",
-    re.VERBOSE,
+SPELLINGS |= {ord(c): f"^{digit}" for digit, c in enumerate("⁰¹²³⁴⁵⁶⁷⁸⁹")}
+LATEX_WORDS = re.compile(r" ?\\(?:text|textbf|mathrm|mathbf|mbox)\{ ?([^{}]{0,200})\}")
+LATEX_NOISE = re.compile(
+    r"\\(?:[,;!()\[\]]|(?=[$% ])|q?quad|left|right\b|end\{\w+\*?\})|\^\{\\circ\}|\^\\circ"
 )
 FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.,]{1,40})\}\{([\d.,]{1,40})\}")
+IN_BRACES = r"\{(?:[^{}]|" * 4 + r"[^\s\S]" + r"){0,200}+\}" * 4
 # What introduces an answer. Each branch opens with a literal, which lets the search skip ahead.
 STATEMENT = re.compile(
-    r"""(?: \\boxed\ ?(?=\{(?P<boxed>(?:[^{}]|\{(?:[^{}]|\{[^{}]{0,80}\}){0,80}\}){1,200})\})
-          | \#\#\#\#(?!\#) (?!\ ?\**(?:Step\b | \d\d?[.):]\**\ \**[^\W\d]))  # but not a heading
+    rf"""(?: \\boxed\ ?(?!\{{\}})(?=(?P<boxed>{IN_BRACES}|\{{))       # a box, or just its opening
+          | \#\#\#\#(?![#,]|["'.)]\B)                         # but not a mention of it,
+            (?!\ ?\**(?:Step\b | \d\d?[.):]\**\ \**[^\W\d]))  # or a heading
           | ANSWER\**: | final\ number\ is:? | 答えは | 答え: | 答案[是:] | 정답[은:]
           | swer (?<=[Aa]nswer)
             (?P<final>(?<=[Ff]inal\ .nswer) | (?=":))?        # "final answer", or a JSON key
-            (?:\ to\ th[\w ]{1,20}?)?                         # "to the question"
-            (?: \ (?:is|would\ be|will\ be)\b[*\ ]{0,3}:? | [*"\ ]{0,3}: | >
+            (?:\ to\ th[\w ]{{1,20}}?)?                       # "to the question"
+            (?: \ (?:is|would\ be|will\ be|(?=cannot))\b[*\ ]{{0,3}}:? | [*"\ ]{{0,3}}: | >
               | (?(final)\**(?=\ *\n)|(?!)) )                 # "Final Answer" as a heading
-        ) (?=[\s*$]{0,20}?(?P<rest>[^\s*][^\n]{0,200}))""",
+        ) (?=[\s*$]{{0,20}}?(?P<rest>(?=\{{|[^\n]{{0,20}}[\w√])[^\s*][^\n]{{0,200}}))""",
     re.VERBOSE,
 )
 STEP = re.compile(r"\n[ \t*#]{0,12}(?:Step (\d\d?)\b|(\d\d?)[.)](?=\** +\S))")
@@ -404,45 +727,60 @@ class AnswerType(NamedTuple):
     ending: str  # what the built-in prompt asks for
     stated: Callable[[str, str], str | None]  # reads what follows a marker such as "####"
     closing: Callable[[str, str], str | None]  # reads a finished reply that has no marker
-    revised: Callable[[str, str, str, str], str | None] = lambda *_: None  # overrules a marker
 
 
 ANSWER_TYPES = {
-    "number": AnswerType("the final number", stated_number, closing_number, revised_number),
+    "number": AnswerType("the final number", stated_number, closing_number),
     "choice": AnswerType("the letter of the right option", stated_choice, closing_choice),
     "yesno": AnswerType("yes or no", stated_yes_or_no, closing_yes_or_no),
     "text": AnswerType("the final answer alone", stated_text, closing_text),
+    "math": AnswerType(r"the final answer in \boxed{}", stated_math, closing_math),
 }
+
+
+def with_think_tags(text: str) -> str:
+    """Every model's thinking as <think>...</think>, with no other special tokens or placeholders."""
+    if "<" not in text and "THINK" not in text and "◁" not in text:
+        return text
+    text = THINKING_CLOSES.sub("</think>", THINKING_OPENS.sub("<think>", text))
+    return re.sub(r"<\|\w{1,30}\|>", "\n", re.sub("<(?:number|letter)>:?", "", text))
 
 
 @cache
 def label_pattern(label: str) -> re.Pattern[str]:
-    """Matches a <think> block, so as to pass over it, or a label at the start of a line."""
-    labels = rf"(?P<sure>{re.escape(label)}|Q:)|(?:Question|Problem|Human|User)(?: \d{{1,3}})?:"
-    return re.compile(rf"<think>.*?(?:</think>|\Z)|\n[ *]{{0,4}}(?:{labels})", re.DOTALL)
+    others = r"(?:Question|Problem|Human|User)(?: \d{1,3})?:"
+    return re.compile(rf"\n[ *]{{0,4}}(?:(?P<sure>{re.escape(label)}|Q:)|{others})")
 
 
 def before_new_question(text: str, label: str = "Q:") -> str:
-    """Cut a reply where it starts a question of its own, unless that is inside <think>.
+    """Cut a reply where it starts a question of its own, unless that is part of its thinking.
 
     A line that opens with `label` does, after prose. One that opens with a word like
     "Question:" may only restate the problem, so it counts only straight after an answer.
     """
-    start = len(text) - len(text.lstrip()) if "<think>" in text else max(0, text.find("</think>"))
-    for found in label_pattern(label).finditer(text, start):
-        if found[0].startswith("<think>"):
-            continue
-        previous = text[max(0, found.start() - 200) : found.start()].rstrip().rpartition("\n")[2]
+    thinking, position = None, 0
+    for found in label_pattern(label).finditer(text):
+        if thinking is None:  # a template may have opened it
+            thinking = "</think>" in with_think_tags(text).partition("<think>")[0]
+        for tag in re.findall("</?think>", with_think_tags(text[position : found.start()])):
+            thinking = tag == "<think>"
+        position = found.start()
+        previous = text[max(0, position - 200) : position].rstrip().rpartition("\n")[2]
         follows_prose = previous and not previous.endswith(":")
         follows_answer = re.search(r"nswer( is|:) |#### ?\S+$|\\boxed", previous)
-        if follows_answer or (found["sure"] and follows_prose):
-            return text[: found.start()]
+        if not thinking and (follows_answer or (found["sure"] and follows_prose)):
+            return text[:position]
     return text
 
 
 def respell(text: str) -> str:
-    text = NOISE.sub("", text.translate(SPELLINGS).replace("{,}", ","))
-    return FRACTION.sub(r"\1/\2", re.sub(r"\\(?<=\d\\)", r" \\", text))  # 2\frac{1}{2} is "2 1/2"
+    """Other scripts' digits and simple LaTeX as plain ASCII."""
+    if not text.isascii():
+        text = re.sub(r"[^\D0-9]", lambda digit: str(int(digit[0])), text.translate(SPELLINGS))
+    if "\\" in text:
+        text = LATEX_WORDS.sub(r" \1", LATEX_NOISE.sub("", text))
+        text = FRACTION.sub(r"\1/\2", re.sub(r"\\(?<=\d\\)", r" \\", text))  # 2\frac{1}{2} is "2 1/2"
+    return text.replace("{,}", ",")
 
 
 def without_step_numbers(text: str) -> str:
@@ -455,38 +793,52 @@ def without_step_numbers(text: str) -> str:
 
 
 def extract_answer(
-    text: str, answer_type: str = "number", finish: str = "stop", question: str = ""
+    text: str, answer_type: str = "number", finish: str | None = "stop", question: str = ""
 ) -> str | None:
     """The canonical answer of a completion, or None if it abstains."""
     reader = ANSWER_TYPES[answer_type]
+    text = with_think_tags(text)
     reply = before_new_question(text)
     cut_off = finish == "length" and reply == text
-    reply = without_step_numbers(respell(reply.rpartition("</think>")[2].partition("<think>")[0]))
+    reply = reply.rpartition("</think>")[2].partition("<think>")[0]
+    reply = without_step_numbers(reply if answer_type == "math" else respell(reply))
     if cut_off:
         reply = reply[:-100] + UNFINISHED_END.sub("", reply[-100:])
     statements = deque(STATEMENT.finditer(reply), maxlen=100)
-    if statements and re.match(r"[\s*]*Answer:[^\n=]{0,80}=", reply):  # this label opens the working
-        statements.popleft()
     for found in reversed(statements):
         if answer := reader.stated(found["boxed"] or found["rest"], question):
-            before, after = reply[: found.start()], reply[found.end("rest") :]
-            return answer if cut_off else reader.revised(answer, before, after, question) or answer
-    for found in reversed(statements):  # "Final answer: she pays $18 for 3 days."
-        whole_line = not cut_off or found.end("rest") < len(reply)
-        complete = found["boxed"] or (found["final"] is not None and whole_line)
-        if complete and (answer := reader.closing(found["boxed"] or found["rest"], question)):
-            return answer
-    return None if cut_off else reader.closing(reply, question)
+            is_guess = (
+                answer_type == "number" and not cut_off and not re.search("[0-9]", reply[: found.start()])
+            )
+            return worked_out(answer, reply[found.end("rest") :], question) if is_guess else answer
+        if found["boxed"] or re.match(r"\W{0,9}[\d\\√π]", found["rest"]):
+            return None  # an answer that cannot be read, where the others are only words
+    if cut_off:
+        return None
+    if statements:  # what came before the last one is only working
+        last = statements[-1]
+        reply = reply[last.start() : None if last["final"] is None else last.end("rest")]
+    return reader.closing(reply, question)
 
 
 # ======================================================================================
-# Problems and prompts
+# Problems: data files, gold answers and prompts
 # ======================================================================================
+
+FROM_REPLIES = "auto"  # the answer type when there are no gold answers to infer it from
 
 
 class Problem(NamedTuple):
     question: str  # with its options, if it has any
     gold: str | None  # canonical
+
+
+def clip(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
 class Record(NamedTuple):
@@ -521,76 +873,138 @@ class Record(NamedTuple):
         return UserError(f"{self.where}: {message}")
 
 
+# ---- Files ---------------------------------------------------------------------------
+
+FORMATS = "This reads JSON Lines, JSON, .csv, .tsv and .parquet"
+
+
 def decode(path: Path, data: bytes) -> str:
     try:
-        return data.decode(json.detect_encoding(data))
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8") from None
+        raise UserError(f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8. {FORMATS}") from None
 
 
-def json_values(text: str, start: int = 0) -> Iterator[tuple[int, Any]]:
-    """Offsets and values: of the whole text, or inside the bracket that ends at `start`."""
-    decoder, gap = json.JSONDecoder(), re.compile(r"[\s,:]*" if start else r"[\s\ufeff]*")
-    offset = start
-    while (skipped := gap.match(text, offset)) and skipped.end() < len(text):
-        if start and text[skipped.end()] in "]}":
-            return
-        try:
-            value, offset = decoder.raw_decode(text, skipped.end())
-        except (ValueError, RecursionError) as error:
-            line = text.count("\n", 0, skipped.end()) + 1
-            raise UserError(f"line {line}: what starts here is not valid JSON ({error})") from None
-        yield skipped.end(), value
-
-
-def json_text(path: Path, data: bytes) -> str:
-    """The text of a file, or an error that names what it is instead of JSON."""
-    for magic, name in ((b"PAR1", "Parquet"), (b"PK", "a zip or Excel file"), (b"\x1f\x8b", "gzip")):
-        if data.startswith(magic):
-            raise UserError(f"{path} is {name}: convert it to JSON Lines or JSON")
-    text = decode(path, data)
-    if not (start := text.lstrip()[:30]):
-        raise UserError(f"{path} is empty")
-    if start[0] not in "{[":
-        suffix = path.suffix[1:].upper()
-        name = suffix if suffix and "JSON" not in suffix else "CSV or other text"
-        raise UserError(f"{path} is {name}, not JSON Lines or JSON: it starts with {start!r}")
-    if max(map(len, text.split("\n"))) > MAX_LINE:
-        raise UserError(f"{path} has a line of more than {MAX_LINE:,} characters")
-    return text
-
-
-def read_records(path: Path, data: bytes, question_field: str = "question") -> list[Record]:
-    """The objects of JSON Lines, of a JSON array, or of the one array that an object holds."""
-    text = json_text(path, data)
+def parse_json(text: str, path: Path, line: int = 1) -> Any:
     try:
-        values = list(json_values(text))
-    except UserError as error:
-        raise UserError(f"{path}, {error}") from None
-    offset, only = values[0]
-    if len(values) == 1 and isinstance(only, dict):
-        members = json_values(text, offset + 1)
-        arrays = [(at, v) for at, v in members if isinstance(v, list) and v and isinstance(v[0], dict)]
-        if len(arrays) == 1 and Record("", only).get(question_field.split(",")[0]) is None:
-            offset, only = arrays[0]
-    if len(values) == 1 and isinstance(only, list):
-        values = list(json_values(text, offset + 1))
-    records, line, previous = [], 1, 0
-    for offset, value in values:
-        line, previous = line + text.count("\n", previous, offset), offset
-        records.append(Record(f"{path}, line {line}", value))
-        if not isinstance(value, dict):
-            raise records[-1].error("expected a JSON object")
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        line += getattr(error, "lineno", 1) - 1
+        cause = getattr(error, "msg", error)
+        raise UserError(f"{path}, line {line}: this is not valid JSON ({cause}). {FORMATS}") from None
+
+
+def json_lines(path: Path, text: str) -> list[Record]:
+    lines = [(number, line.lstrip("\ufeff")) for number, line in enumerate(text.split("\n"), 1)]
+    return [Record(f"{path}, line {n}", parse_json(line, path, n)) for n, line in lines if line.strip()]
+
+
+def json_records(path: Path, text: str, question_field: str) -> list[Record]:
+    """The objects of JSON Lines, of a JSON array, or of the one array that an object holds."""
+    first_line = text.lstrip().partition("\n")[0].rstrip()
+    if not first_line or (
+        first_line.startswith("{") and first_line.endswith("}") and first_line != text.strip()
+    ):
+        return json_lines(path, text)
+    whole = parse_json(text, path)
+    if isinstance(whole, dict) and Record("", whole).get(question_field) is None:
+        arrays = [value for value in whole.values() if isinstance(value, list) and value]
+        arrays = [array for array in arrays if isinstance(array[0], dict)]
+        whole = arrays[0] if len(arrays) == 1 else whole
+    if not isinstance(whole, list):
+        return [Record(f"{path}, line 1", whole)]
+    return [Record(f"{path}, record {number}", value) for number, value in enumerate(whole, 1)]
+
+
+def table_records(path: Path, text: str, question_field: str, answer_field: str) -> list[Record]:
+    """The rows of a spreadsheet. Its header is the first row that has the question's column."""
+    csv.field_size_limit(2**31 - 1)
+    lines = io.StringIO(text).readlines()
+    for start, line in enumerate(lines[:100]):
+        for delimiter in ",;\t|":
+            header = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
+            if question_field.casefold() in map(str.casefold, header):
+                return list(table_rows(path, lines, start, header, delimiter, answer_field))
+    opening = clip(text.strip().partition("\n")[0], 200)
+    raise UserError(f"{path} has no column {question_field!r}: set --question-field. It opens: {opening}")
+
+
+def table_rows(
+    path: Path, lines: list[str], start: int, header: list[str], delimiter: str, answer_field: str
+) -> Iterator[Record]:
+    if twice := [name for name, times in Counter(map(str.casefold, header)).items() if name and times > 1]:
+        raise UserError(f"{path}, line {start + 1}: two columns are named {twice[0]!r}")
+    rows = csv.reader(lines[start + 1 :], delimiter=delimiter, strict=True, skipinitialspace=True)
+    where = f"{path}, line {start + 2}"
+    try:
+        for cells in rows:
+            record = Record(where, {name: cell for name, cell in zip(header, cells, strict=False) if name})
+            if "".join(cells[len(header) :]).strip():
+                raise record.error(f"it has more cells than the header: quote any text with {delimiter!r}")
+            gold = str(record.get(answer_field)).strip()
+            if delimiter == ";" and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", gold):
+                raise record.error(f"{gold!r} may be thousands or a decimal: write it unmistakably")
+            if "".join(cells).strip():
+                yield record
+            where = f"{path}, line {start + 2 + rows.line_num}"
+    except csv.Error as error:
+        raise UserError(f"{where}: its quotation marks do not pair up ({error})") from None
+
+
+def dataset_records(path: Path, layout: Layout) -> list[Record]:
+    """A Parquet file, or a Hugging Face data set by its name or folder."""
+    require_extra(f"reading {path} as Parquet or a Hugging Face data set", "datasets", "datasets")
+    from datasets import load_dataset
+
+    try:
+        if path.is_file():
+            splits = load_dataset("parquet", data_files={layout.data_split or "test": str(path)})
+        else:
+            splits = load_dataset(str(path), layout.data_config)
+    except Exception as error:  # the hub, datasets and Arrow each raise their own kinds
+        cause = " ".join(str(error.__cause__ or error).split())
+        raise UserError(f"cannot load {path} as a data set (check --data-config): {cause}") from error
+    split = layout.data_split or ("test" if len(splits) > 1 else next(iter(splits)))
+    if split not in splits:
+        raise UserError(f"{path} has no split {split!r}: set --data-split to one of {', '.join(splits)}")
+    return [Record(f"{path}, record {number}", row) for number, row in enumerate(splits[split], 1)]
+
+
+def read_records(path: Path, layout: Layout) -> list[Record]:
+    suffix = path.suffix.lower()
+    question_field = (layout.question_field or "question").split(",")[0].strip()
+    is_hub_name = not path.exists() and suffix not in (".json", ".jsonl", ".csv", ".tsv", ".parquet")
+    if path.is_dir() or is_hub_name or (suffix == ".parquet" and path.exists()):
+        records = dataset_records(path, layout)
+    elif suffix in (".csv", ".tsv"):
+        records = table_records(path, decode(path, path.read_bytes()), question_field, layout.answer_field)
+    else:
+        records = json_records(path, decode(path, path.read_bytes()), question_field)
+    for record in records:
+        if not isinstance(record.content, dict):
+            raise record.error("expected a JSON object")
     if not records:
-        raise UserError(f"{path} holds no problems")
+        raise UserError(f"{path} is empty: it holds no problems")
     return records
 
 
-def read_options(record: Record, paths: str) -> list[tuple[str, str]]:
+# ---- Questions and gold answers ------------------------------------------------------
+
+STORY_FIELD = re.compile(
+    r"(?i)\W*(?:body|context|passage|paragraph|story|premise|article|background|scenario|table|text|input)s?"
+)
+OPTIONS_FIELD = re.compile(r"(?i)\W*(?:\w*(?:option|choice)s?[_ ]?\w?|endings?\d?|candidates|(?:op)?[a-b])")
+NOT_A_UNIT = re.compile(
+    r"(?i)\b(?:is|are|was|were|not|(?:jan|febr)uary|march|april|may|june|july|august|(?:sept|nov|dec)ember|october)\b"
+)
+
+
+def read_options(record: Record, paths: str | None) -> list[tuple[str, str]]:
     """The (label, text) of each option. Options that have no label get their letter."""
-    if paths == Layout.choices_field and not record.get(paths):
+    if paths == "" or (paths is None and not record.get("choices")):
         return []
+    paths = paths or "choices"
     options = [record.require(path) for path in paths.split(",")]
     listed = options[0] if len(options) == 1 else options
     if isinstance(listed, dict):  # parallel lists of labels and texts, or text by label
@@ -598,7 +1012,7 @@ def read_options(record: Record, paths: str) -> list[tuple[str, str]]:
         pairs = zip(labels, texts, strict=False) if isinstance(labels, list) and texts else listed.items()
         listed = [{"label": label, "text": text} for label, text in pairs]
     if not isinstance(listed, list) or not 2 <= len(listed) <= len(LETTERS):
-        raise record.error(f"{paths!r} must be a list of 2 to {len(LETTERS)} options")
+        raise record.error(f"{paths!r} must be a list of 2 to 26 options, or set --choices-field A,B,C,D")
     result = []
     for letter, item in zip(LETTERS, listed, strict=False):
         if isinstance(item, dict):
@@ -610,49 +1024,92 @@ def read_options(record: Record, paths: str) -> list[tuple[str, str]]:
     return result
 
 
-def read_gold(value: Any, answer_type: str, options: Sequence[tuple[str, str]] = ()) -> str | None:
-    """A gold answer in canonical form, or None if it is not of this type."""
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    if not isinstance(value, str | int | float):
-        return None
-    _, marker, text = respell(str(value)).rpartition("####")
-    text = text.strip()
-    if answer_type == "number":
-        return stated_number(text, "") if marker else bare_number(text)
-    if answer_type == "yesno":
-        return {"yes": "yes", "true": "yes", "no": "no", "false": "no"}.get(text.lower().rstrip("."))
-    if answer_type == "text":
-        return plain_text(text)
-    names = [label.casefold() for label, _ in options] or list(LETTERS[:10].lower())
-    if (label := text.strip("().").casefold()) in names:
-        return LETTERS[names.index(label)]
-    # A bare integer could count from 0 or from 1, or be an option's text, so it is not guessed.
-    words = [plain_text(words) for _, words in options] if isinstance(value, str) else []
-    return LETTERS[words.index(plain_text(text))] if plain_text(text) in words else None
-
-
-def guess_type(questions: Sequence[str], golds: Sequence[Any]) -> str:
-    """The type that most gold answers have, so that a stray one is an error, not a new type."""
-    for answer_type in ("yesno", "number", "choice"):
-        if 2 * sum(read_gold(gold, answer_type) is not None for gold in golds) >= max(1, len(golds)):
-            return answer_type
-    if not golds and all(map(lists_options, questions)):
-        return "choice"
-    return "number" if not golds and any(re.search(r"\d", q) for q in questions) else "text"
+def read_question(record: Record, paths: str | None, options: Sequence[tuple[str, str]]) -> str:
+    parts = [record.require(path) for path in (paths or "question").split(",")]
+    if inner := next((part for part in parts if not isinstance(part, str | int | float)), None):
+        names = ", ".join(inner) if isinstance(inner, dict) else "a list"
+        raise record.error(f"the question is not text but holds {names}: set --question-field")
+    lines = [f"({letter}) {text}" for letter, (_, text) in zip(LETTERS, options, strict=False)]
+    return "\n".join([" ".join(str(part).strip() for part in parts), *lines])
 
 
 def lists_options(question: str) -> bool:
     return all(re.search(rf"(?i)(?:^|\W|\\n){letter}[).:]", question) for letter in "AB")
 
 
-def read_question(record: Record, paths: str, options: Sequence[tuple[str, str]]) -> str:
-    parts = [record.require(path) for path in paths.split(",")]
-    if inner := next((part for part in parts if not isinstance(part, str | int | float)), None):
-        names = ", ".join(inner) if isinstance(inner, dict) else "a list"
-        raise record.error(f"the question is not text but holds {names}: set --question-field")
-    lines = [f"({letter}) {text}" for letter, (_, text) in zip(LETTERS, options, strict=False)]
-    return "\n".join([" ".join(str(part).strip() for part in parts), *lines])
+def gold_text(value: object) -> str:
+    """The answer itself, from a worked solution or a list of one. Empty if there is none."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if not isinstance(value, str | int | float):
+        return ""
+    for found in deque(STATEMENT.finditer(str(value)), maxlen=1):
+        return found["boxed"][1:-1] if found["boxed"] else first_sentence(found["rest"]).strip()
+    return str(value).strip()
+
+
+def read_gold(text: str, answer_type: str, question: str = "") -> str | None:
+    """A gold answer in canonical form, or None if it is not of this type."""
+    if len(text) > 200:  # a reply's answer is never read that far
+        return None
+    if answer_type == "math":
+        return " ".join(re.sub(r"(?<!\\)\$", "", text).split()).removesuffix(".") or None
+    text = respell(text).strip()
+    if answer_type == "number":  # with a unit, perhaps, but not a date or a sentence
+        text = re.sub(r"^(-?\d+),(\d\d?)$", r"\1.\2", text)
+        return None if len(text.split()) > 5 or NOT_A_UNIT.search(text) else stated_number(text, question)
+    if answer_type == "yesno":
+        return {"yes": "yes", "true": "yes", "no": "no", "false": "no"}.get(text.lower().strip(QUOTES + "."))
+    if answer_type == "choice":
+        letter = text.strip(QUOTES + "().").upper()
+        return letter if letter in list(LETTERS[:10]) else None
+    return stated_text(text, question) if text.endswith("**") else plain_text(text)
+
+
+def read_gold_option(
+    value: object, options: Sequence[tuple[str, str]], first_index: int | None
+) -> str | None:
+    text = gold_text(value)
+    label = text.strip("().").casefold()
+    if first_index is not None:
+        labels = [str(first_index + position) for position in range(len(options))]
+        label = label.removesuffix(".0")
+    else:
+        labels = [name.casefold() for name, _ in options]
+    if label in labels:
+        return LETTERS[labels.index(label)]
+    # A small integer could count from 0 or from 1, or be an option's text, so it is not guessed.
+    could_be_index = label.isdecimal() and (not isinstance(value, str) or float(label) <= len(options))
+    words = [plain_text(respell(option)) for _, option in options]
+    if first_index is None and not could_be_index and plain_text(respell(text)) in words:
+        return LETTERS[words.index(plain_text(respell(text)))]
+    return None
+
+
+def infer_type(questions: Sequence[str], golds: Sequence[str]) -> str:
+    """The type that most gold answers have, so that a stray one is an error, not a new type."""
+    if not golds:
+        return "choice" if all(map(lists_options, questions)) else FROM_REPLIES
+    unread = [gold for gold in golds if read_gold(gold, "number") is None]
+    if any(re.search(r"\\[a-zA-Z]{2}|[\w)]\^", respell(gold)) or "\\frac" in gold for gold in unread):
+        return "math"
+    # Digits that cannot be read, such as 1.234,5, are a number to correct and no text.
+    if 2 * sum(not re.fullmatch(r"[-$€\d., ]+", gold) for gold in unread) <= len(golds):
+        return "number"
+    for answer_type in ("yesno", "choice"):
+        if 2 * sum(read_gold(gold, answer_type) is not None for gold in golds) >= len(golds):
+            return answer_type
+    return "text"
+
+
+def type_of_reply(text: str, finish: str | None, question: str) -> str | None:
+    """What kind of answer a reply gives, for a question that has no gold answer."""
+    if extract_answer(text, "yesno", finish, question):
+        return "yesno"
+    if words := extract_answer(text, "text", finish, question):
+        return "number" if read_gold(words, "number") else "text"
+    number = extract_answer(text, "number", finish, question)
+    return "number" if number and number not in numbers_in(question) else None
 
 
 def has_gold(records: Sequence[Record], answer_field: str) -> bool:
@@ -667,25 +1124,53 @@ def read_problems(records: Sequence[Record], layout: Layout) -> tuple[list[Probl
     """The problems and their answer type. Gold answers are all there or all absent."""
     options = [read_options(record, layout.choices_field) for record in records]
     questions = [read_question(r, layout.question_field, o) for r, o in zip(records, options, strict=True)]
+    if layout.answer_index is not None and not all(options):
+        raise UserError("--answer-index needs the options of every problem: set --choices-field")
     golds = []
     if has_gold(records, layout.answer_field):
         golds = [record.require(layout.answer_field) for record in records]
-    answer_type = layout.answer_type or ("choice" if any(options) else guess_type(questions, golds))
+    texts = [gold_text(gold) for gold in golds]
+    answer_type = layout.answer_type or ("choice" if any(options) else infer_type(questions, texts))
     problems = [Problem(question, None) for question in questions]
     for index, gold in enumerate(golds):
-        if (canonical := read_gold(gold, answer_type, options[index])) is None:
-            expected = "the label or text of an option" if answer_type == "choice" else answer_type
-            raise records[index].error(
-                f"cannot read the gold answer {clip(repr(gold), 80)} as {expected}. "
-                "Correct it, or set --answer-field or --answer-type"
-            )
+        if answer_type == "choice" and options[index]:
+            canonical = read_gold_option(gold, options[index], layout.answer_index)
+            advice = "the label or text of an option. If it is a position, set --answer-index 0 or 1"
+        else:
+            canonical = read_gold(texts[index], answer_type, questions[index])
+            advice = f"{answer_type}. Correct it, or set --answer-field or --answer-type"
+        if canonical is None:
+            raise records[index].error(f"cannot read the gold answer {clip(repr(gold), 80)} as {advice}")
         problems[index] = Problem(questions[index], canonical)
+    if answer_type == "math":
+        require_extra("the answer type math", "math_verify", "math")
     return problems, answer_type
+
+
+def check_nothing_is_left_out(record: Record, layout: Layout) -> None:
+    """Refuse a field that looks like part of the problem, unless the flags say what to do with it."""
+    used = f"{layout.question_field},{layout.answer_field}".casefold().split(",")
+    for name, value in record.content.items():
+        if not value or name.casefold() in used:
+            continue
+        if layout.question_field is None and STORY_FIELD.fullmatch(name):
+            raise record.error(
+                f"the model would not see the field {name!r}. Set --question-field {name},question "
+                "to send it, or --question-field question to leave it out"
+            )
+        if layout.choices_field is None and not record.get("choices") and OPTIONS_FIELD.fullmatch(name):
+            raise record.error(
+                f"the model would not see the field {name!r}. Set --choices-field to the field or fields "
+                "with the options, or to '' to leave them out"
+            )
 
 
 def load_problems(path: Path, layout: Layout = Layout()) -> tuple[list[Problem], str]:
     """The problems of a file, fit to put to a model, and their answer type."""
-    records = read_records(path, path.read_bytes(), layout.question_field)
+    records = read_records(path, layout)
+    for record in records:
+        record.require((layout.question_field or "question").split(",")[0])
+        check_nothing_is_left_out(record, layout)
     problems, answer_type = read_problems(records, layout)
     if answer_type == "choice" and not all(lists_options(problem.question) for problem in problems):
         raise UserError(
@@ -695,12 +1180,20 @@ def load_problems(path: Path, layout: Layout = Layout()) -> tuple[list[Problem],
     return problems, answer_type
 
 
+# ---- Prompts -------------------------------------------------------------------------
+
+
+def read_prompt(name: str) -> str:
+    """The newline that editors add at the end would change what a base model writes next."""
+    return decode(Path(name), Path(name).read_bytes()).rstrip()
+
+
 def resolve_prompt(settings: Settings, answer_type: str) -> str:
     if settings.prompt is not None:
         if "{question}" not in settings.prompt:
             raise UserError("the prompt must hold {question}, where each question goes")
         return settings.prompt
-    ending = ANSWER_TYPES[answer_type].ending
+    ending = ANSWER_TYPES["text" if answer_type == FROM_REPLIES else answer_type].ending
     body = "Q: {question}\nA:" if settings.raw else "{question}"
     # With the instruction first, all prompts share it, and it is prefilled once.
     return f"Solve this problem step by step. On the last line, write #### and then {ending}.\n\n{body}"
@@ -711,6 +1204,13 @@ def fill_prompt(template: str, question: str) -> str:
     return template.replace("{question}", question)
 
 
+def chat(prompt: str, settings: Settings) -> list[dict[str, str]]:
+    messages = [{"role": "user", "content": prompt}]
+    if settings.system_prompt is not None:
+        messages.insert(0, {"role": "system", "content": settings.system_prompt})
+    return messages
+
+
 def question_label(settings: Settings) -> str:
     """How the prompt introduces a question, and so how a base model will start the next."""
     found = re.search(r"(?m)^(\S.{0,30}[:：])\s*\{question\}", settings.prompt or "")
@@ -718,13 +1218,18 @@ def question_label(settings: Settings) -> str:
 
 
 def opened_thinking(prompt: str) -> str:
-    """Some prompts and templates open <think> themselves, which the parser must know."""
-    return "<think>" if prompt.rstrip().endswith("<think>") else ""
+    """Some prompts and templates open the thinking themselves, which the parser must know."""
+    return "<think>" if with_think_tags(prompt).rstrip().endswith("<think>") else ""
 
 
 # ======================================================================================
-# Samplers: requests in, completions out as they finish
+# Runs: what a file holds, and what a plan still needs
 # ======================================================================================
+
+FORMAT, FORMAT_VERSION = "self-consistency", 1
+FIRST_BYTES = json.dumps({"format": FORMAT})[:-1].encode()
+FINISHES = dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence", "stop_token"), "stop")
+FINISHES |= dict.fromkeys(("length", "max_tokens", "max_length", "max_new_tokens", "model_length"), "length")
 
 
 class Request(NamedTuple):
@@ -740,7 +1245,1433 @@ class Completion(NamedTuple):
     text: str
     tokens: int | None = None  # tokens and logprob both include the end-of-text token
     logprob: float | None = None
-    finish: str = "stop"
+    finish: str | None = "stop"  # or "length"; None if a plain pool does not say
+
+
+@dataclass(repr=False)
+class Run:
+    """What a cache or a plain pool holds. A plain pool has no settings and no time."""
+
+    name: str
+    answer_type: str
+    problems: list[Problem] = field(default_factory=list)
+    completions: dict[Request, Completion] = field(default_factory=dict)
+    settings: Json | None = None
+    plans: list[Plan] = field(default_factory=list)
+    seconds: float | None = None
+    has_greedy: bool = True
+    data: str | None = None  # the name of the problems' file
+    identity: dict[str, str] = field(default_factory=dict)  # what tells its model from another of that name
+    started: datetime | None = None
+    devices: list[str] = field(default_factory=list)  # that drew the completions
+    timings: Timings | None = None
+    refused: list[int] = field(default_factory=list)  # problems that a server would not take
+
+    def __post_init__(self) -> None:
+        self.parsed: dict[tuple[Request, str], str | None] = {}
+        self.saw_finished_reply = self.saw_unopened_thinking = False
+
+    def __repr__(self) -> str:
+        sizes = f"{counted(len(self.problems), 'problem')}, {counted(len(self.completions), 'completion')}"
+        return f"<Run {self.name}: {sizes}>"
+
+    def add(self, request: Request, completion: Completion) -> None:
+        self.completions[request] = completion
+        self.saw_finished_reply |= completion.finish != "length"
+        self.saw_unopened_thinking |= "</think>" in with_think_tags(completion.text).partition("<think>")[0]
+
+    def may_start_in_thought(self) -> bool:
+        """A chat template that we cannot see may open the thinking. Only finished replies show it."""
+        settings = self.settings or {}
+        unseen_template = bool(settings.get("base_url")) and not settings.get("raw")
+        return self.saw_unopened_thinking or (unseen_template and not self.saw_finished_reply)
+
+    def read(self, request: Request, answer_type: str) -> str | None:
+        """A completion's answer, or for FROM_REPLIES the type of its answer."""
+        text, _, _, finish = self.completions[request]
+        if finish == "length" and self.may_start_in_thought() and not THINKING_CLOSES.search(text):
+            return None
+        if (request, answer_type) not in self.parsed:
+            question = self.problems[request.problem].question
+            if answer_type == FROM_REPLIES:
+                self.parsed[request, answer_type] = type_of_reply(text, finish, question)
+            else:
+                self.parsed[request, answer_type] = extract_answer(text, answer_type, finish, question)
+        return self.parsed[request, answer_type]
+
+    def answers(self, requests: Sequence[Request]) -> list[str | None]:
+        """The answers of some completions of one problem, equal answers in one spelling."""
+        answer_type = self.answer_type
+        if answer_type == FROM_REPLIES:
+            stating = [request for request in requests if STATEMENT.search(self.completions[request].text)]
+            types = Counter(self.read(request, FROM_REPLIES) for request in stating or requests)
+            answer_type = max(("yesno", "number", "text"), key=lambda name: types[name])
+        answers = [self.read(request, answer_type) for request in requests]
+        if answer_type == "math" and requests:
+            return merge_equal_math(answers, self.problems[requests[0].problem].gold)
+        return answers
+
+
+# ---- Resuming is wanted minus stored -------------------------------------------------
+
+
+def stopping_points(run: Run, problem: int, samples: int, threshold: float) -> tuple[int, int]:
+    """The soonest that the vote can be confident, and that its leader can be out of reach.
+
+    Samples are read in their own order, never that of finishing. One that is not there yet
+    is taken to go to the leader.
+    """
+    there = np.array([(problem, sample) in run.completions for sample in range(samples)])
+    ballots = np.full((1, samples), ABSTAIN)
+    ballots[0, there] = to_ballots(run.answers([Request(problem, n) for n in np.flatnonzero(there).tolist()]))
+    leader, runner_up = top_two(ballots)
+    leader += np.cumsum(~there)
+    out_of_reach = leader[0] - runner_up[0] > np.arange(samples)[::-1]
+    out_of_reach[-1] = True
+    return int(samples_to_stop(leader, runner_up, threshold)[0]), 1 + int(out_of_reach.argmax())
+
+
+def missing(run: Run, problem: int, plan: Plan) -> list[Request]:
+    """The completions that a plan is already sure to need, and the run lacks."""
+    samples = plan.samples
+    if plan.early_stop:
+        samples = min(stopping_points(run, problem, samples, plan.early_stop))
+    wanted = [Request(problem, None)] if run.has_greedy else []
+    wanted += [Request(problem, sample) for sample in range(samples)]
+    return [request for request in wanted if request not in run.completions]
+
+
+def voters(run: Run, problem: int, plan: Plan) -> list[Request]:
+    """The samples of a finished problem that vote."""
+    samples = plan.samples
+    if plan.early_stop:
+        samples, _ = stopping_points(run, problem, samples, plan.early_stop)
+    return list(takewhile(run.completions.__contains__, (Request(problem, n) for n in range(samples))))
+
+
+def finished(run: Run, plan: Plan) -> list[int]:
+    problems = range(len(run.problems))[: plan.limit]
+    unfinished = {problem for problem in problems if missing(run, problem, plan)}
+    if plan.early_stop:  # easy problems finish first, so those beyond a gap would flatter the result
+        problems = problems[: min(unfinished - set(run.refused), default=None)]
+    return [problem for problem in problems if problem not in unfinished]
+
+
+def best_plan(run: Run, samples: int | None = None, limit: int | None = None) -> Plan:
+    """Of the plans that were run, the one that covers most; on a tie, full pools or the latest."""
+    plans = [Plan(plan.samples if samples is None else samples, limit, plan.early_stop) for plan in run.plans]
+    return max(
+        dict.fromkeys(reversed(plans)),
+        key=lambda plan: (len(finished(run, plan)) * plan.samples, not plan.early_stop),
+        default=Plan(),
+    )
+
+
+# ---- Reading -------------------------------------------------------------------------
+
+
+def read_completion(record: Record) -> Completion:
+    text, tokens, logprob = record.get("text"), record.get("tokens"), record.get("logprob")
+    finish = str(record.get("finish") or record.get("finish_reason") or "").strip().lower()
+    if not isinstance(text, str):
+        raise record.error("a completion's 'text' must be a string")
+    if tokens is not None and not (type(tokens) in (int, float) and 0 <= tokens < 1e9):
+        raise record.error("a completion's 'tokens' must be a count")
+    if logprob is not None and not (type(logprob) in (int, float) and -1e300 < logprob < 1e-3):
+        raise record.error("a completion's 'logprob' must be a number up to 0")
+    if finish and finish not in FINISHES:
+        raise record.error(f"a completion's finish must be stop or length, not {clip(finish, 40)!r}")
+    return Completion(text, None if tokens is None else int(tokens), logprob, FINISHES.get(finish))
+
+
+def read_samples(record: Record, paths: str) -> list[Completion]:
+    items = [record.require(path) for path in paths.split(",")]
+    while len(items) == 1 and isinstance(items[0], list):  # lm-evaluation-harness nests its list
+        items = items[0]
+    if len(items) > MAX_POOL:
+        raise record.error(f"{paths!r} must be a list of at most {MAX_POOL:,}")
+    finishes = record.get("finish_reason") or record.get("finish")
+    if not isinstance(finishes, list):
+        finishes = [finishes] * len(items)
+    if len(finishes) != len(items):
+        raise record.error("it must have one finish reason for each completion")
+    return [read_item(record, item, finish) for item, finish in zip(items, finishes, strict=True)]
+
+
+def read_item(record: Record, item: object, finish: object = None) -> Completion:
+    if isinstance(item, str) and finish is None:
+        return Completion(item, finish=None)
+    content = item if isinstance(item, dict) else {"text": item}
+    return read_completion(Record(record.where, {"finish_reason": finish} | content))
+
+
+def read_pool(path: Path, records: Sequence[Record], layout: Layout) -> Run:
+    if "doc_id" in records[0].content:  # lm-evaluation-harness writes every problem once for each filter
+        records = [record for record in records if record.get("filter") == records[0].get("filter")]
+    problems, answer_type = read_problems(records, layout)
+    run = Run(str(path), answer_type, problems, data=path.name)
+    run.has_greedy = any(record.get("greedy") is not None for record in records)
+    sizes = Counter[int]()
+    for problem, record in enumerate(records):
+        samples = read_samples(record, layout.completions_field)
+        sizes[len(samples)] += 1
+        for sample, completion in enumerate(samples):
+            run.add(Request(problem, sample), completion)
+        if run.has_greedy:
+            if record.get("greedy") is None:
+                raise record.error("'greedy' is missing here, though other lines have it")
+            run.add(Request(problem, None), read_item(record, record.get("greedy")))
+    del sizes[0]
+    if not sizes:
+        raise UserError(f"{path} has no completions")
+    # The usual size, so that one short pool cannot shorten the rest.
+    commonest = [size for size in sizes if sizes[size] == max(sizes.values())]
+    run.plans = [Plan(size) for size in sorted(commonest)]
+    return run
+
+
+def read_header(name: str, header: Record) -> Run:
+    if (version := header.get("version")) != FORMAT_VERSION:
+        raise header.error(
+            f"this cache has format version {version}, and this release reads version "
+            f"{FORMAT_VERSION}: upgrade self-consistency"
+        )
+    answer_type = header.get("settings.answer_type")
+    numbers = [header.get(f"settings.{name}") for name in ("temperature", "top_p", "top_k", "max_tokens")]
+    readable = header.get("settings.model") and answer_type in (*TYPE_NAMES, FROM_REPLIES)
+    if not readable or not all(isinstance(number, int | float) for number in numbers):
+        raise header.error("the cache's settings are damaged")
+    return Run(name, answer_type, settings=dict(header.get("settings")), seconds=0.0)
+
+
+def absorb(run: Run, line: Record, device: str | None) -> None:
+    """Add one line of a cache to its run. `device` is that of the last plan line."""
+    match line.content:
+        case {"problem": int(problem), "sample": int() | None as sample, "seconds": float() | int() as spent}:
+            if not (0 <= problem < len(run.problems) and 0 <= (sample or 0) < MAX_POOL and 0 <= spent < 1e9):
+                raise ValueError
+            if (problem, sample) in run.completions:
+                raise line.error("this completion is there twice; delete the line")
+            run.add(Request(problem, sample), read_completion(line))
+            run.seconds = (run.seconds or 0.0) + spent
+            if device and device not in run.devices:
+                run.devices.append(device)
+        case {"id": int(index), "question": str(question), "answer": str() | None as gold}:
+            if index == len(run.problems):
+                run.problems.append(Problem(question, gold))
+            elif run.problems[index].question == question:  # a corrected gold answer
+                run.problems[index] = Problem(question, gold)
+            else:
+                raise ValueError
+        case {"plan": {"samples": int(samples), "limit": int(limit), "early_stop": float() | None as stop}}:
+            run.plans.append(Plan(samples, limit, stop))
+            absorb_circumstances(run, line.content)
+        case _:
+            raise ValueError
+    run.identity.update(line.content.get("identity", ()))
+
+
+def absorb_circumstances(run: Run, line: Json) -> None:
+    """A plan line's other keys, all of which are optional."""
+    run.data = str(line["data"]) if "data" in line else run.data
+    run.refused = [int(problem) for problem in line.get("refused", run.refused)]
+    if "started" in line:
+        run.started = run.started or datetime.fromisoformat(line["started"])
+    if run.settings and line.get("answer_type") in (*TYPE_NAMES, FROM_REPLIES):
+        run.answer_type = run.settings["answer_type"] = line["answer_type"]
+    if timings := line.get("timings"):
+        rows, steps = zip(*zip(timings["rows"], timings["step"], strict=True), strict=True)
+        run.timings = Timings(
+            str(timings["device"]), float(timings["prefill"]), [*map(int, rows)], [*map(float, steps)]
+        )
+
+
+def read_cache(name: str, records: Sequence[Record]) -> Run:
+    run, device = read_header(name, records[0]), None
+    for line in records[1:]:
+        try:
+            absorb(run, line, device)
+        except (ValueError, TypeError, LookupError):
+            raise line.error("this line of the cache is damaged; restore or delete it") from None
+        device = line.content.get("device", device)
+    return run
+
+
+def starts_as_cache(data: bytes) -> bool:
+    return FIRST_BYTES.startswith(data.removeprefix(codecs.BOM_UTF8)[: len(FIRST_BYTES)])
+
+
+def without_torn_line(data: bytes) -> bytes:
+    """A cache, less a last line that a crash or a running writer has left incomplete."""
+    last_line = data.rfind(b"\n") + 1
+    try:
+        json.JSONDecoder().raw_decode(data[last_line:].decode("utf-8-sig", "replace"))
+    except (ValueError, RecursionError):
+        return data[:last_line]
+    return data
+
+
+def load(path: str | Path, layout: Layout = Layout()) -> Run:
+    """Read a cache or a plain pool."""
+    path = Path(path)
+    data = b"" if path.is_dir() else path.read_bytes()
+    if starts_as_cache(data) and (intact := without_torn_line(data)):
+        records = json_lines(path, decode(path, intact))
+    else:
+        records = read_records(path, layout)
+    if records[0].get("format") != FORMAT:
+        return read_pool(path, records, layout)
+    run = read_cache(str(path), records)
+    if replace(layout, answer_type=None) != Layout() or layout.answer_type not in (None, run.answer_type):
+        raise UserError(f"{path} is a cache, whose fields and answer type ({run.answer_type}) are fixed")
+    return run
+
+
+def read_opening(path: Path) -> Run | None:
+    """A cache's settings and first problem alone, if it has them."""
+    with path.open("rb") as file, suppress(UserError, IndexError):
+        run = read_cache(str(path), json_lines(path, decode(path, file.readline() + file.readline()))[:2])
+        return run if run.problems else None
+    return None
+
+
+def caches_by_last_run() -> list[Path]:
+    """The files in results/ that hold completions, the one that was last run first."""
+    last_run = {}
+    for path in RESULTS.glob("*.jsonl"):
+        data = path.read_bytes()
+        if starts_as_cache(data) and b'{"problem"' not in data:
+            continue
+        last_run[path] = path.stat().st_mtime  # for a file that records no time of its own
+        with suppress(IndexError, ValueError):
+            started = re.findall(rb'\{"plan".*?"started": "([^"]+)"', data)[-1]
+            last_run[path] = datetime.fromisoformat(started.decode()).timestamp()
+    return sorted(last_run, key=last_run.__getitem__, reverse=True)
+
+
+# ---- Telling one experiment from another ---------------------------------------------
+
+MODEL_FILES = {
+    "weights": ("model*.safetensors",),
+    "template and configuration": ("config.json", "generation_config.json", "token*", "chat_template*"),
+}
+
+
+def fingerprint(folder: Path, *patterns: str) -> str:
+    """Of whole files, but only a little of each tensor, so that it is quick for any model."""
+    digest = hashlib.sha256()
+    for path in sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file()):
+        with path.open("rb") as file, suppress(ValueError):  # loading explains a damaged file
+            if path.suffix != ".safetensors":
+                digest.update(file.read())
+                continue
+            tensors = json.loads(file.read(min(10**8, int.from_bytes(file.read(8), "little"))))
+            tensors.pop("__metadata__", None)
+            data_start = file.tell()
+            for name in sorted(tensors):
+                start, end = tensors[name]["data_offsets"]
+                file.seek(data_start + start)
+                digest.update(name.encode() + file.read(min(end - start, 2**16)))
+    return digest.hexdigest()[:16]
+
+
+def local_identity(settings: Settings) -> dict[str, str]:
+    """From the files on this machine, with no network. What is not here is left out."""
+    folder, identity = Path(settings.model), {}
+    if not folder.is_dir():
+        with suppress(ImportError, ValueError):
+            from huggingface_hub import try_to_load_from_cache
+
+            if isinstance(config := try_to_load_from_cache(settings.model, "config.json"), str):
+                folder = Path(config).parent
+    if any(folder.glob("model*.safetensors")):
+        identity = {part: fingerprint(folder, *patterns) for part, patterns in MODEL_FILES.items()}
+    if settings.adapter_path and Path(settings.adapter_path).is_dir():
+        identity["adapter"] = fingerprint(Path(settings.adapter_path), "adapter_config.json", "adapters.*")
+    return identity
+
+
+def public_url(url: str) -> str:
+    """The address without the parts that can hold a secret."""
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+    except ValueError:
+        pass
+    raise UserError("--base-url must look like http://localhost:8080/v1")
+
+
+def stored_settings(settings: Settings, answer_type: str) -> Json:
+    stored = asdict(settings) | {"answer_type": answer_type}
+    if settings.base_url:
+        stored["base_url"] = public_url(settings.base_url)
+    else:
+        stored["model"] = os.path.normpath(settings.model)
+    for name in ("temperature", "top_p", "min_p"):  # so that a notebook's 1 is the command line's 1.0
+        stored[name] = float(stored[name])
+    return stored
+
+
+def differences(*records: Mapping[str, object]) -> dict[str, list[object]]:
+    """The values of each key on which the records disagree. One that lacks a key has no say."""
+    found = {}
+    for key in dict.fromkeys(chain(*records)):
+        values = [record[key] for record in records if key in record]
+        if any(value != values[0] for value in values):
+            found[key] = [record.get(key) for record in records]
+    return found
+
+
+def contrast(values: Sequence[object]) -> list[str]:
+    """Values for a message; long ones from just before they part."""
+    texts = [json.dumps(value, ensure_ascii=False) for value in values]
+    shared = len(os.path.commonprefix(texts))
+    if max(map(len, texts)) > 70 and shared > 20:
+        texts = ["..." + text[shared - 20 :] for text in texts]
+    return [clip(text, 70) for text in texts]
+
+
+# ---- Writing -------------------------------------------------------------------------
+
+
+class CacheWriter:
+    """Resumes a locked cache. The file is untouched until there is something to add."""
+
+    def __init__(self, file: BinaryIO, path: Path, settings: Json) -> None:
+        self.file, self.device = file, None
+        file.seek(0)
+        if not starts_as_cache(data := file.read()):
+            raise UserError(f"{path} is not a cache as this program writes it: choose another --out")
+        self.intact = without_torn_line(data)
+        header = json.dumps({"format": FORMAT, "version": FORMAT_VERSION, "settings": settings}).encode()
+        self.run = read_cache(str(path), json_lines(path, decode(path, self.intact or header)))
+        # What must be written before the first new line.
+        self.opening = b"" if self.intact.endswith(b"\n") else b"\n" if self.intact else header + b"\n"
+
+    def append(self, line: Json) -> None:
+        self.file.write(json.dumps(line).encode() + b"\n")
+        self.file.flush()
+        absorb(self.run, Record(self.run.name, line), self.device)
+        self.device = line.get("device", self.device)
+
+    def begin(self, problems: Sequence[Problem], plan: Plan, circumstances: Json) -> None:
+        self.file.truncate(len(self.intact))
+        self.file.write(self.opening)
+        for index, problem in enumerate(problems):
+            if self.run.problems[index : index + 1] != [problem]:
+                self.append({"id": index, "question": problem.question, "answer": problem.gold})
+        self.append({"plan": asdict(plan), **circumstances})
+        self.clock = time.monotonic()
+
+    def add(self, request: Request, completion: Completion, identity: Mapping[str, str]) -> None:
+        """Each line holds the time since the one before, so the sum survives any interruption."""
+        previous, self.clock = self.clock, time.monotonic()
+        line = request._asdict() | completion._asdict() | {"seconds": round(self.clock - previous, 4)}
+        if not identity.items() <= self.run.identity.items():  # a server names its model only as it replies
+            line["identity"] = identity
+        self.append(line)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[BinaryIO]:
+    """Open a cache for one writer. The system frees the lock however the process ends."""
+    import fcntl
+
+    existed = path.exists()
+    if existed and not path.is_file():
+        raise UserError(f"--out must name a file, and {path} is not one")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another run is writing to {path}: wait, or choose another --out") from None
+        try:
+            yield file
+        finally:
+            if not existed and not os.fstat(file.fileno()).st_size:
+                path.unlink(missing_ok=True)
+
+
+# ======================================================================================
+# Results: a run to plain data, from which tables, JSON and plots are all made
+# ======================================================================================
+# Accuracies are fractions of 1, and a part that does not apply is None.
+
+MANY_CUT_OFF = 0.1  # of the samples
+
+
+class Estimate(TypedDict):
+    accuracy: float
+    ci: list[float]
+    gain: float | None  # over a baseline, paired by problem
+    gain_ci: list[float] | None
+
+
+PassAtN = TypedDict("PassAtN", {"pass": float})
+
+
+class Majority(Estimate, PassAtN):
+    step_gain: float | None  # over the vote size before
+    step_gain_ci: list[float] | None
+
+
+class Stopped(Estimate):
+    threshold: float
+    samples: float
+    token_share: float | None
+    replayed: bool
+
+
+class Cost(TypedDict, total=False):
+    completions: int
+    tokens: float | None
+    seconds: float | None  # measured, for the total alone
+    estimated_seconds: float | None  # a share of that, by tokens
+    wait_seconds: float | None  # for one question's samples, drawn together
+    wait_multiple: float | None  # of the wait for one sample
+    one_at_a_time_seconds: float | None
+
+
+class Agreement(TypedDict):
+    share: str
+    problems: int
+    accuracy: float | None
+
+
+class ProblemResult(TypedDict):
+    id: int
+    gold: str | None
+    greedy: str | None
+    answers: list[str | None]
+    winners: list[str]
+    agreement: float
+    outcome: str | None
+    stuck: str | None
+
+
+@final
+class Result(TypedDict):
+    file: str
+    model: str | None
+    data: str | None
+    answer_type: str
+    settings: Json | None
+    problems: int
+    unfinished: int
+    notes: list[str]
+    pool: int
+    vote_sizes: list[int]
+    early_stopped: bool
+    ties: str
+    unparsed: int
+    truncated: int | None
+    identical: int
+    greedy: Estimate | None
+    majority: dict[str, Majority] | None
+    weighting: dict[str, Estimate] | None
+    early_stop: Stopped | None
+    stopping: list[Stopped] | None
+    outcomes: dict[str, int] | None
+    stuck: dict[str, int] | None
+    agreement: list[Agreement] | None
+    cost: dict[str, Cost] | None
+    devices: list[str]
+    timed_on: str | None
+    per_problem: list[ProblemResult]
+
+
+class Pools:
+    """The finished problems of a run under a plan, as [problems, pool] arrays."""
+
+    def __init__(self, run: Run, plan: Plan, ids: list[int]) -> None:
+        self.run, self.plan, self.ids = run, plan, ids
+        self.golds = [run.problems[problem].gold for problem in ids]
+        self.has_gold = None not in self.golds
+        self.samples: list[list[Completion]] = []
+        self.answers: list[list[str | None]] = []
+        self.greedy_answers: list[str | None] = []
+        # Past an early stop, a problem abstains at no cost. What is unknown is NaN.
+        self.ballots = np.full((len(ids), plan.samples), ABSTAIN, np.int16)
+        self.tokens, self.logprobs = np.zeros((2, *self.ballots.shape))
+        for row, problem in enumerate(ids):
+            requests = voters(run, problem, plan)
+            samples = [run.completions[request] for request in requests]
+            answers = run.answers([*requests, Request(problem, None)] if run.has_greedy else requests)
+            self.greedy_answers.append(answers.pop() if run.has_greedy else None)
+            self.samples.append(samples)
+            self.answers.append(answers)
+            self.ballots[row, : len(samples)] = to_ballots(answers, self.golds[row])
+            self.tokens[row, : len(samples)] = [sample.tokens for sample in samples]
+            self.logprobs[row, : len(samples)] = [sample.logprob for sample in samples]
+        self.drawn = sum(map(len, self.samples))
+        self.greedy: Floats | None = None  # its credit
+        if run.has_greedy and self.has_gold:
+            self.greedy = np.array(
+                [a == b for a, b in zip(self.greedy_answers, self.golds, strict=True)], float
+            )
+
+    def truncated(self) -> int | None:
+        finishes = Counter(sample.finish for sample in chain(*self.samples))
+        return None if finishes[None] == self.drawn else finishes["length"]
+
+
+def none_if_nan(value: float) -> float | None:
+    return None if math.isnan(value) else float(value)
+
+
+def vote_sizes(analysis: Analysis, pool: int) -> list[int]:
+    if analysis.n and not 1 <= min(analysis.n) <= max(analysis.n) <= pool:
+        raise UserError(f"--n must be from 1 to the size of the pool, {pool}")
+    return sorted(set(analysis.n or [n for n in (1, 3, 5, 10, 20) if n < pool] + [pool]))
+
+
+def paired_gain(
+    scores: Floats, baseline: Floats | None, analysis: Analysis
+) -> tuple[float | None, list[float] | None]:
+    if baseline is None:
+        return None, None
+    if baseline is scores:
+        return 0.0, [0.0, 0.0]
+    return float((scores - baseline).mean()), interval(scores - baseline, analysis.resamples, worst=-1)
+
+
+def estimate(scores: Floats, baseline: Floats | None, analysis: Analysis) -> Estimate:
+    gain, gain_ci = paired_gain(scores, baseline, analysis)
+    ci = interval(scores, analysis.resamples)
+    return {"accuracy": float(scores.mean()), "ci": ci, "gain": gain, "gain_ci": gain_ci}
+
+
+def describe_majority(pools: Pools, ns: Sequence[int], analysis: Analysis) -> dict[str, Majority]:
+    described: dict[str, Majority] = {}
+    previous = None
+    for n, credits in majority_at(pools.ballots, ns, analysis).items():
+        step_gain, step_gain_ci = paired_gain(credits, previous, analysis)
+        described[str(n)] = {
+            **estimate(credits, pools.greedy, analysis),
+            "pass": float(pass_at(pools.ballots, n).mean()),
+            "step_gain": step_gain,
+            "step_gain_ci": step_gain_ci,
+        }
+        previous = credits
+    return described
+
+
+def describe_stopping(pools: Pools, analysis: Analysis) -> list[Stopped]:
+    """A run that really stopped early, or else what stopping would have done at each threshold."""
+    if pools.plan.early_stop:
+        drawn = np.array([len(samples) for samples in pools.samples], float)
+        cases = {pools.plan.early_stop: np.array([vote(pools.ballots, analysis.ties), drawn, drawn * np.nan])}
+    else:
+        cases = dict(zip(THRESHOLDS, replay_stopping(pools.ballots, pools.tokens, analysis), strict=True))
+    return [
+        {
+            **estimate(credits, pools.greedy, analysis),
+            "threshold": threshold,
+            "samples": float(samples.mean()),
+            "token_share": none_if_nan(tokens.sum() / (pools.tokens.sum() or math.nan)),
+            "replayed": not pools.plan.early_stop,
+        }
+        for threshold, (credits, samples, tokens) in cases.items()
+    ]
+
+
+def describe_weighting(pools: Pools, credits: Floats, analysis: Analysis) -> dict[str, Estimate] | None:
+    if np.isnan(pools.logprobs + pools.tokens).any():
+        return None
+    rules = {"majority": credits} | weighted_votes(pools.ballots, pools.logprobs, pools.tokens, analysis.ties)
+    return {name: estimate(scores, credits, analysis) for name, scores in rules.items()}
+
+
+def describe_problems(pools: Pools, credits: Floats) -> list[ProblemResult]:
+    described: list[ProblemResult] = []
+    for row, answers in enumerate(pools.answers):
+        leading = winners(answers)
+        share = answers.count(leading[0]) / len(answers) if leading else 0.0
+        verdict = None if pools.greedy is None else outcome(pools.greedy[row] == 1, credits[row])
+        described.append(
+            ProblemResult(
+                id=pools.ids[row],
+                gold=pools.golds[row],
+                greedy=pools.greedy_answers[row],
+                answers=answers,
+                winners=leading,
+                agreement=share,
+                outcome=verdict,
+                stuck=kind_of_stuck(share) if verdict == "stuck" else None,
+            )
+        )
+    return described
+
+
+def describe_agreement(problems: Sequence[ProblemResult], credits: Floats) -> list[Agreement]:
+    quarters = np.floor([4 * problem["agreement"] for problem in problems])
+    described = []
+    for quarter, share in enumerate(("under 25%", "25% to 49%", "50% to 74%", "75% to 99%", "100%")):
+        scores = credits[quarters == quarter]
+        accuracy = float(scores.mean()) if len(scores) else None
+        described.append(Agreement(share=share, problems=len(scores), accuracy=accuracy))
+    return described
+
+
+def total_tokens(completions: Iterable[Completion]) -> float:
+    return float(np.array([completion.tokens for completion in completions], float).sum())
+
+
+def describe_cost(pools: Pools, ns: Sequence[int]) -> dict[str, Cost] | None:
+    """Each vote's tokens over all problems and its wait for one, and the measured total of the file."""
+    run, problems = pools.run, len(pools.ids)
+    total = total_tokens(run.completions.values())
+    if math.isnan(total) and run.seconds is None:
+        return None
+    pace = run.seconds / total if run.seconds and total else math.nan
+
+    def share(completions: int, tokens: float) -> Cost:
+        seconds = none_if_nan(tokens * pace)
+        return {"completions": completions, "tokens": none_if_nan(tokens), "estimated_seconds": seconds}
+
+    cost = {}
+    if run.has_greedy:
+        cost["greedy"] = share(problems, total_tokens(run.completions[Request(p, None)] for p in pools.ids))
+    if pools.plan.early_stop:
+        cost["stopped"] = share(pools.drawn, pools.tokens.sum())
+    waits = expected_waits(pools.tokens, run.timings) if run.timings and ns else {}
+    for n in ns:
+        entry = cost[str(n)] = share(problems * n, pools.tokens.sum() * n / pools.plan.samples)
+        entry["wait_seconds"] = entry["wait_multiple"] = entry["one_at_a_time_seconds"] = None
+        if run.timings and not math.isnan(waits[n]):
+            entry["wait_seconds"] = waits[n]
+            entry["wait_multiple"] = waits[n] / waits[1]
+            entry["one_at_a_time_seconds"] = waits[1] + (n - 1) * (waits[1] - run.timings.prefill)
+    cost["total"] = {
+        "completions": len(run.completions),
+        "tokens": none_if_nan(total),
+        "seconds": run.seconds,
+    }
+    return cost
+
+
+def caveats(pools: Pools) -> list[str]:
+    run, plan, notes = pools.run, pools.plan, []
+    if (cut_off := (pools.truncated() or 0) / pools.drawn) >= MANY_CUT_OFF:
+        notes.append(
+            f"These figures measure the token limit as much as the model: {cut_off:.0%} of the samples "
+            "were cut off. Sample again with a larger --max-tokens."
+        )
+    planned = len(run.problems[: plan.limit])
+    if left_out := sorted(set(range(planned)) - set(pools.ids)):
+        notes.append(
+            f"Unfinished run: this covers only {counted(len(pools.ids), 'finished problem')} of {planned:,}. "
+            f"Left out, for lack of samples: {clip(', '.join(map(str, left_out)), 60)}."
+        )
+    if refused := sorted(set(run.refused) & set(left_out)):
+        notes.append(f"The server refused these problems: {', '.join(map(str, refused))}.")
+    largest = max(1 + (request.sample or 0) for request in run.completions)
+    largest = max([largest, *(other.samples for other in run.plans)])
+    if largest > plan.samples and (full := len(finished(run, replace(plan, samples=largest)))) < planned:
+        notes.append(f"A larger pool (--samples {largest}) is finished for only {counted(full, 'problem')}.")
+    return notes
+
+
+def model_name(settings: Json, identity: Mapping[str, str]) -> str:
+    """A server that was given no --model is asked for the default one, whatever it then runs."""
+    name = identity.get("served name", str(settings["model"]))
+    if settings.get("base_url") and name == Settings.model:
+        return f"the model at {settings['base_url']}"
+    return f"{name} with {settings['adapter_path']}" if settings.get("adapter_path") else name
+
+
+def analyze(run: Run, analysis: Analysis = Analysis(), plan: Plan | None = None) -> Result:
+    """Every figure of the report, for the finished problems of a plan."""
+    plan = plan or best_plan(run)
+    if not (ids := finished(run, plan)):
+        raise UserError(f"{run.name} has no finished problem with {counted(plan.samples, 'sample')} yet")
+    ns = [] if plan.early_stop else vote_sizes(analysis, plan.samples)
+    pools = Pools(run, plan, ids)
+    credits = vote(pools.ballots, analysis.ties)
+    problems = describe_problems(pools, credits)
+    result = Result(
+        file=run.name,
+        model=model_name(run.settings, run.identity) if run.settings else None,
+        data=run.data,
+        answer_type=run.answer_type,
+        settings=run.settings,
+        problems=len(ids),
+        unfinished=len(run.problems[: plan.limit]) - len(ids),
+        notes=caveats(pools),
+        pool=plan.samples,
+        vote_sizes=ns,
+        early_stopped=bool(plan.early_stop),
+        ties=analysis.ties,
+        unparsed=sum(answers.count(None) for answers in pools.answers),
+        truncated=pools.truncated(),
+        identical=sum(len(row) > 1 and len({sample.text for sample in row}) == 1 for row in pools.samples),
+        greedy=None,
+        majority=None,
+        weighting=None,
+        early_stop=None,
+        stopping=None,
+        outcomes=None,
+        stuck=None,
+        agreement=None,
+        cost=describe_cost(pools, ns),
+        devices=run.devices,
+        timed_on=run.timings.device if run.timings else None,
+        per_problem=problems,
+    )
+    if pools.greedy is not None:
+        outcomes = Counter(problem["outcome"] for problem in problems)
+        stuck = Counter(problem["stuck"] for problem in problems)
+        result["greedy"] = estimate(pools.greedy, None, analysis)
+        result["outcomes"] = {name: outcomes[name] for name in ("kept", "rescued", "broken", "tied", "stuck")}
+        result["stuck"] = {name: stuck[name] for name in ("systematic", "mixed", "scattered")}
+    if pools.has_gold and plan.early_stop:
+        [result["early_stop"]] = describe_stopping(pools, analysis)
+    elif pools.has_gold:
+        result["majority"] = describe_majority(pools, ns, analysis)
+        result["weighting"] = describe_weighting(pools, credits, analysis)
+        result["stopping"] = stopping = describe_stopping(pools, analysis)
+        result["early_stop"] = stopping[THRESHOLDS.index(0.95)]
+        result["agreement"] = describe_agreement(problems, credits)
+    return result
+
+
+# ---- Runs side by side ---------------------------------------------------------------
+
+
+class Difference(TypedDict):
+    a: float
+    b: float
+    difference: float
+    ci: list[float]
+
+
+class ComparedRun(TypedDict):
+    file: str
+    has_settings: bool
+    truncated_share: float
+    pool: int
+    early_stopped: bool
+    samples: float  # this and the next two are for the whole vote, as means over problems
+    tokens: float | None
+    seconds: float | None
+    greedy: Estimate | None  # both gains are over the first run
+    vote: Estimate
+    majority: dict[str, float]  # maj@N, up to the run's own pool
+
+
+@final
+class Comparison(TypedDict):
+    files: list[str]
+    problems: int
+    settings: dict[str, list[object]] | None  # whatever differs, with each run's value
+    runs: list[ComparedRun]
+    greedy: Difference | None  # these three are for exactly two runs
+    majority: dict[str, Difference] | None
+    final_vote: Difference | None
+
+
+def finished_questions(run: Run, plan: Plan) -> dict[tuple[str, int], int]:
+    """Ids by question and occurrence, so that a repeated question pairs with the same repeat."""
+    seen: Counter[str] = Counter()
+    keys = []
+    for problem in run.problems:
+        question = " ".join(problem.question.split())
+        seen[question] += 1
+        keys.append((question, seen[question]))
+    return {keys[problem]: problem for problem in finished(run, plan)}
+
+
+def shared_pools(runs: Sequence[Run]) -> list[Pools]:
+    """Each run's pools for the finished questions that all share, in the same order."""
+    plans = [best_plan(run) for run in runs]
+    ids = list(map(finished_questions, runs, plans))
+    if not (shared := [key for key in ids[0] if all(key in own for own in ids)]):
+        raise UserError("the runs share no finished question")
+    every = [
+        Pools(run, plan, [own[key] for key in shared])
+        for run, plan, own in zip(runs, plans, ids, strict=True)
+    ]
+    for problem, *golds in zip(every[0].ids, *(pools.golds for pools in every), strict=True):
+        if None in golds or len(set(golds)) > 1:
+            raise UserError(f"the runs need the same gold answers; problem {problem} has {golds}")
+    return every
+
+
+def conditions(pools: Pools) -> Json:
+    """All that is known to affect a run's figures."""
+    run = pools.run
+    known = asdict(Settings()) | run.settings if run.settings else {}
+    known |= {
+        "answer_type": run.answer_type,
+        "samples": pools.plan.samples,
+        "early_stop": pools.plan.early_stop,
+    }
+    if run.devices:
+        known["device"] = ", ".join(run.devices)
+    return known | run.identity
+
+
+def describe_compared(
+    pools: Pools, first: Pools, curve: dict[int, Floats], analysis: Analysis
+) -> ComparedRun:
+    run, tokens = pools.run, pools.tokens.sum() / len(pools.ids)
+    total = total_tokens(run.completions.values())
+    is_first = pools is first
+    baseline = None if is_first else vote(first.ballots, analysis.ties)
+    greedy = None
+    if pools.greedy is not None:
+        greedy = estimate(pools.greedy, None if is_first else first.greedy, analysis)
+    return ComparedRun(
+        file=run.name,
+        has_settings=bool(run.settings),
+        truncated_share=(pools.truncated() or 0) / pools.drawn,
+        pool=pools.plan.samples,
+        early_stopped=bool(pools.plan.early_stop),
+        samples=pools.drawn / len(pools.ids),
+        tokens=none_if_nan(tokens),
+        seconds=none_if_nan(run.seconds * tokens / total) if run.seconds and total else None,
+        greedy=greedy,
+        vote=estimate(vote(pools.ballots, analysis.ties), baseline, analysis),
+        majority={str(n): float(credits.mean()) for n, credits in curve.items()},
+    )
+
+
+def compare(first: Run, others: Run | Sequence[Run], analysis: Analysis = Analysis()) -> Comparison:
+    """Each run against the first, paired on the finished problems that they all share."""
+    every = shared_pools([first, others] if isinstance(others, Run) else [first, *others])
+    sizes = [pools.plan.samples for pools in every]
+    ns = sorted({*vote_sizes(analysis, max(sizes)), *([] if analysis.n else sizes)})
+    curves = []
+    for pools in every:
+        own = [] if pools.plan.early_stop else [n for n in ns if n <= pools.plan.samples]
+        curves.append(majority_at(pools.ballots, own, analysis))
+    differing = differences(*map(conditions, every))
+    result = Comparison(
+        files=[pools.run.name for pools in every],
+        problems=len(every[0].ids),
+        settings=differing if differing or all(pools.run.settings for pools in every) else None,
+        runs=[
+            describe_compared(p, every[0], curve, analysis) for p, curve in zip(every, curves, strict=True)
+        ],
+        greedy=None,
+        majority=None,
+        final_vote=None,
+    )
+    if len(every) != 2:
+        return result
+
+    def difference(a: Floats, b: Floats) -> Difference:
+        ci = interval(b - a, analysis.resamples, worst=-1)
+        return {"a": float(a.mean()), "b": float(b.mean()), "difference": float((b - a).mean()), "ci": ci}
+
+    a, b = every
+    if a.greedy is not None and b.greedy is not None:
+        result["greedy"] = difference(a.greedy, b.greedy)
+    if a.plan.early_stop or b.plan.early_stop:
+        result["final_vote"] = difference(vote(a.ballots, analysis.ties), vote(b.ballots, analysis.ties))
+    else:
+        result["majority"] = {str(n): difference(curves[0][n], curves[1][n]) for n in ns if n <= min(sizes)}
+    return result
+
+
+# ---- One problem ---------------------------------------------------------------------
+
+
+class Reply(TypedDict):
+    sample: int | None
+    answer: str | None
+    text: str
+    tokens: int | None
+    logprob: float | None
+    finish: str | None
+
+
+class Votes(TypedDict):
+    id: int
+    question: str
+    gold: str | None
+    answer: str | None
+    winners: list[str]
+    tie: bool
+    votes: dict[str, int]
+    abstained: int
+    greedy: Reply | None
+    completions: list[Reply]
+
+
+class Verdict(Votes):
+    path: Reply  # one that gave the winner
+
+
+def inspect(run: Run, problem: int) -> Votes:
+    """One problem's votes, most popular first, each with its completions."""
+    if not 0 <= problem < len(run.problems):
+        raise UserError(f"{run.name} has problems 0 to {len(run.problems) - 1}, not {problem}")
+    requests = [request for request in run.completions if request.problem == problem]
+    requests.sort(key=lambda request: MAX_POOL if request.sample is None else request.sample)
+    samples = []
+    for request, answer in zip(requests, run.answers(requests), strict=True):
+        text, tokens, logprob, finish = run.completions[request]
+        samples.append(
+            Reply(
+                sample=request.sample, answer=answer, text=text, tokens=tokens, logprob=logprob, finish=finish
+            )
+        )
+    greedy = samples.pop() if (problem, None) in run.completions else None
+    answers = [sample["answer"] for sample in samples]
+    leading = winners(answers)
+    return Votes(
+        id=problem,
+        question=run.problems[problem].question,
+        gold=run.problems[problem].gold,
+        answer=leading[0] if len(leading) == 1 else None,
+        winners=leading,
+        tie=len(leading) > 1,
+        votes=dict(Counter(filter(None, answers)).most_common()),
+        abstained=answers.count(None),
+        greedy=greedy,
+        completions=samples,
+    )
+
+
+# ======================================================================================
+# Report: results to text and pictures
+# ======================================================================================
+
+WIDTH = 80
+
+
+def printable(text: str) -> str:
+    """Spell out the controls that could drive a terminal or reorder its text."""
+    controls = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(controls, lambda found: ascii(found[0])[1:-1], text)
+
+
+def tell(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def columns(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)
+
+
+def pad(text: str, width: int, right: bool = True) -> str:
+    spaces = " " * (width - columns(text))
+    return spaces + text if right else text + spaces
+
+
+def literal(text: str) -> str:
+    """Outside text on one line, with no meaning to a terminal or to Markdown."""
+    return re.sub(r"[\\`*|<\[$~&]|(?<!\w)_", r"\\\g<0>", printable(" ".join(text.split())))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Aligned Markdown. A column that holds only None is left out."""
+    kept = [column for column in zip(header, *rows, strict=True) if any(c is not None for c in column[1:])]
+    aligned = []
+    for index, column in enumerate(kept):
+        cells = ["" if cell is None else str(cell) for cell in column]
+        width = max(3, *map(columns, cells))
+        padded = [pad(cell, width, right=index > 0) for cell in cells]
+        aligned.append([padded[0], "-" * (width - 1) + (":" if index else "-"), *padded[1:]])
+    return "\n".join(f"| {' | '.join(row)} |" for row in zip(*aligned, strict=True))
+
+
+def paragraph(*sentences: str | None) -> str:
+    text = " ".join(filter(None, sentences))
+    return textwrap.fill(text, WIDTH, break_on_hyphens=False, break_long_words=False)
+
+
+def percent(value: float | None, sign: str = "") -> str | None:
+    return None if value is None else f"{100 * value:{sign}z.1f}"
+
+
+def span(bounds: Sequence[float] | None, sign: str = "") -> str | None:
+    return None if bounds is None else " to ".join(str(percent(bound, sign)) for bound in bounds)
+
+
+def duration(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def estimate_cells(entry: Estimate) -> list[str | None]:
+    return [
+        percent(entry["accuracy"]),
+        span(entry["ci"]),
+        percent(entry["gain"], "+"),
+        span(entry["gain_ci"], "+"),
+    ]
+
+
+def title(result: Result) -> str:
+    return result["model"] or Path(result["file"]).name
+
+
+def data_and_type(result: Result) -> str:
+    answer_type = "read from the replies" if result["answer_type"] == FROM_REPLIES else result["answer_type"]
+    return f"Data: {result['data'] or 'not recorded'}. Answer type: {answer_type}."
+
+
+def sampling_sentence(settings: Json) -> str:
+    parts = [f"Temperature {settings['temperature']:g}", f"top-p {settings['top_p']:g}"]
+    for name in ("top_k", "min_p", "system_prompt", "chat_template_config"):
+        if value := settings.get(name):
+            parts.append(f"{flag(name)[2:]} {literal(contrast([value, None])[0])}")
+    return f"{', '.join(parts)}, at most {counted(settings['max_tokens'], 'token')}."
+
+
+def heading_section(result: Result) -> Iterator[str]:
+    pool = ("up to " if result["early_stopped"] else "") + counted(result["pool"], "sample")
+    drawn = counted(sum(len(problem["answers"]) for problem in result["per_problem"]), "sample")
+    cut_off = "; the file does not say which were cut off"
+    if result["truncated"] is not None:
+        cut_off = f" and {result['truncated']:,} {'was' if result['truncated'] == 1 else 'were'} cut off"
+    yield "# " + literal(title(result))
+    yield from map(paragraph, result["notes"])
+    yield paragraph(
+        f"{counted(result['problems'], 'problem')}, {pool} each.",
+        f"Of {drawn}, {result['unparsed']:,} gave no answer{cut_off}.",
+        literal(data_and_type(result)),
+        sampling_sentence(result["settings"]) if result["settings"] else None,
+    )
+
+
+def accuracy_section(result: Result) -> Iterator[str]:
+    if not (stop := result["early_stop"]) or stop["replayed"]:
+        stop = None
+    if not (stop or result["majority"]):
+        yield from winners_section(result)
+        return
+    rows = []
+    if result["greedy"]:
+        rows.append(["greedy", *estimate_cells(result["greedy"]), None])
+    if stop:
+        rows.append(["stopped", *estimate_cells(stop), None])
+    for n, entry in (result["majority"] or {}).items():
+        rows.append([f"maj@{n}", *estimate_cells(entry), percent(entry["pass"])])
+    yield "## Accuracy, %"
+    yield table(["Vote", "Accuracy", "95% interval", "Gain", "95% interval", "pass@N"], rows)
+    yield paragraph(
+        "Gain is over greedy, paired by problem." if result["greedy"] else None,
+        "Ties share the credit." if result["ties"] == "split" else "A tie goes to the answer seen first.",
+        f"Sampling stopped at confidence {stop['threshold']:g}, after {stop['samples']:.1f} samples on "
+        "average. Run without --early-stop to fill the pools for maj@N."
+        if stop
+        else "pass@N is the chance that any of the N is right, which no vote can beat.",
+    )
+
+
+def winners_section(result: Result) -> Iterator[str]:
+    rows = []
+    for problem in result["per_problem"]:
+        names = ("tie: " if len(problem["winners"]) > 1 else "") + ", ".join(problem["winners"])
+        rows.append([problem["id"], literal(clip(names, 40)) or "no answer", percent(problem["agreement"])])
+    yield "## Winners (there are no gold answers)"
+    yield table(["Problem", "Winner", "Agreement, %"], rows)
+
+
+def cost_section(result: Result) -> Iterator[str]:
+    if not (cost := result["cost"]):
+        return
+
+    def row(name: str, entry: Cost, estimated: bool = False) -> list[str | None]:
+        tokens = None if entry["tokens"] is None else ("≈" if estimated else "") + f"{entry['tokens']:,.0f}"
+        return [name, f"{entry['completions']:,}", tokens]
+
+    rows = [[*row(name, cost[name]), None, None, None] for name in ("greedy", "stopped") if name in cost]
+    for n in result["vote_sizes"]:
+        entry = cost[str(n)]
+        waits = [duration(entry["one_at_a_time_seconds"]), duration(entry["wait_seconds"])]
+        multiple = entry["wait_multiple"] and f"{entry['wait_multiple']:.1f}x"
+        rows.append([*row(f"maj@{n}", entry, n < result["pool"]), *waits, multiple or None])
+    rows.append([*row("whole file", cost["total"]), None, None, None])
+    sentences = ["Completions and tokens are for all problems; ≈ is a share of the pool."]
+    if result["timed_on"] and result["vote_sizes"]:
+        sentences.append(
+            "The rest is the mean wait for one question, with its samples drawn one at a time or together, "
+            f"from these lengths and steps timed on {literal(result['timed_on'])}."
+        )
+    if seconds := cost["total"]["seconds"]:
+        devices = literal(" and ".join(result["devices"])) or "an unnamed device"
+        sentences.append(f"Drawing the whole file took {duration(seconds)}, measured on {devices}.")
+    yield "## Cost"
+    yield table(["Vote", "Completions", "Tokens", "One at a time", "Together", "vs 1 sample"], rows)
+    yield paragraph(*sentences)
+
+
+def outcome_section(result: Result) -> Iterator[str]:
+    if not (result["outcomes"] and result["stuck"]):
+        return
+    kinds = ", ".join(f"{problems} {name}" for name, problems in result["stuck"].items())
+    lines = [
+        "The whole pool's vote rescued problems that greedy got wrong, and broke ones that it got right. "
+        f"Stuck means wrong both ways: {kinds}."
+    ]
+    for name in ("broken", "systematic"):
+        if ids := [str(p["id"]) for p in result["per_problem"] if name in (p["outcome"], p["stuck"])]:
+            lines.append(f"- {name.capitalize()} ids: {', '.join(ids)}")
+    yield "## The vote against greedy"
+    yield table([name.capitalize() for name in result["outcomes"]], [list(result["outcomes"].values())])
+    yield "\n".join(map(paragraph, lines))
+
+
+def steps_section(result: Result) -> Iterator[str]:
+    rows = []
+    for (smaller, _), (larger, entry) in pairwise((result["majority"] or {}).items()):
+        gain = entry["step_gain"] or 0
+        per_sample = f"{100 * gain / (int(larger) - int(smaller)):+z.2f}"
+        rows.append(
+            [f"{smaller} to {larger}", percent(gain, "+"), span(entry["step_gain_ci"], "+"), per_sample]
+        )
+    if rows:
+        yield "## What each larger vote adds, points"
+        yield table(["N", "Gain", "95% interval", "Per added sample"], rows)
+        yield paragraph("Each gain is paired by problem, and returns diminish where the last column falls.")
+
+
+def weighting_section(result: Result) -> Iterator[str]:
+    if not result["weighting"]:
+        return
+    rows = [[name.replace("_", ", "), *estimate_cells(entry)] for name, entry in result["weighting"].items()]
+    rows[0][3:] = None, None  # the majority against itself
+    yield f"## Weighting all {result['pool']} samples by probability, %"
+    yield table(["Rule", "Accuracy", "95% interval", "vs maj.", "95% interval"], rows)
+    yield paragraph(
+        "These are the rules of Wang et al.'s Table 1, where a low score is no fault: an average ignores how "
+        "many samples agree, and without normalizing for length one short sample outweighs the rest."
+    )
+
+
+def stopping_section(result: Result) -> Iterator[str]:
+    if not result["stopping"]:
+        return
+    rows = []
+    for stop in result["stopping"]:
+        spent = [f"{stop['samples']:.1f}", percent(stop["token_share"])]
+        rows.append([f"{stop['threshold']:.2f}", percent(stop["accuracy"]), span(stop["ci"]), *spent])
+    yield "## Early stopping, replayed"
+    yield table(["Confidence", "Accuracy, %", "95% interval", "Mean samples", "Tokens, %"], rows)
+    yield paragraph("Each row shows what stopping at that confidence in a problem's leader keeps and costs.")
+
+
+def agreement_section(result: Result) -> Iterator[str]:
+    if not result["agreement"]:
+        return
+    rows = [[band["share"], band["problems"], percent(band["accuracy"])] for band in result["agreement"]]
+    yield "## Accuracy by agreement"
+    yield table(["Winner's share", "Problems", "Accuracy, %"], rows)
+    yield paragraph("If accuracy climbs with the winner's share, that share can serve as a confidence score.")
+
+
+def format_report(result: Result) -> str:
+    """The result of `analyze` as Markdown that also reads well in a terminal."""
+    sections = [heading_section, accuracy_section, cost_section, outcome_section]
+    if result["pool"] > 1:
+        sections += [steps_section, weighting_section, stopping_section, agreement_section]
+    return "\n\n".join(block for section in sections for block in section(result))
+
+
+def run_label(index: int) -> str:
+    return LETTERS[index % 26] + (str(index // 26) if index >= 26 else "")
+
+
+def what_differs(result: Comparison) -> Iterator[str]:
+    for index, run in enumerate(result["runs"]):
+        yield f"- {run_label(index)}: {literal(run['file'])}"
+        if run["truncated_share"] >= MANY_CUT_OFF:
+            yield f"  ({run['truncated_share']:.0%} of its samples were cut off by the token limit)"
+    flags = {spec.name for group in (Settings, Layout, Plan) for spec in fields(group)}
+    for name, values in (result["settings"] or {}).items():
+        each = [f"{literal(value)} in {run_label(index)}" for index, value in enumerate(contrast(values))]
+        yield f"- {flag(name) if name in flags else name}: {', '.join(each)}"
+    if not all(run["has_settings"] for run in result["runs"]):
+        yield "- A plain pool does not record its model or settings."
+    elif not result["settings"]:
+        yield "- The settings are the same."
+
+
+def format_comparison(result: Comparison) -> str:
+    votes, greedy, costs = [], [], []
+    for index, run in enumerate(result["runs"]):
+        label, name = run_label(index), "stopped" if run["early_stopped"] else f"maj@{run['pool']}"
+        votes.append([f"{label}, {name}", *estimate_cells(run["vote"])])
+        if run["greedy"]:
+            greedy.append([f"{label}, greedy", *estimate_cells(run["greedy"])])
+        tokens = None if run["tokens"] is None else f"{run['tokens']:,.0f}"
+        costs.append([label, f"{run['samples']:.1f}", tokens, duration(run["seconds"])])
+    blocks = [
+        f"# {len(votes)} runs on {counted(result['problems'], 'shared problem')}",
+        "\n".join(what_differs(result)),
+        "## Accuracy, %",
+        table(["Run", "Accuracy", "95% interval", "vs A", "95% interval"], greedy + votes),
+        paragraph("Differences are paired by problem: greedy with A's greedy, and a vote with A's vote."),
+        "## Cost of a problem's vote",
+        table(["Run", "Samples", "Tokens", "Time"], costs),
+        paragraph("These are means; time is a share, by tokens, of what the whole run measured."),
+    ]
+    if result["majority"]:
+        rows = [
+            [f"maj@{n}", percent(e["a"]), percent(e["b"]), percent(e["difference"], "+"), span(e["ci"], "+")]
+            for n, e in result["majority"].items()
+        ]
+        blocks += ["## At the same N", table(["Vote", "A, %", "B, %", "B - A", "95% interval"], rows)]
+    return "\n\n".join(blocks)
+
+
+def format_votes(problem: Votes) -> str:
+    counts = problem["votes"] | ({"(no answer)": problem["abstained"]} if problem["abstained"] else {})
+    width = max((columns(clip(answer, 24)) for answer in counts), default=0)
+    scale = max([20, *counts.values()])
+    lines = []
+    for answer, votes in counts.items():
+        bar = "█" * math.ceil(40 * votes / scale)
+        mark = " (gold)" if answer == problem["gold"] else ""
+        lines.append(f"{pad(clip(answer, 24), width)} {bar} {votes}{mark}")
+    return "\n".join(lines)
+
+
+def format_completion(completion: Reply) -> str:
+    name = "greedy" if completion["sample"] is None else f"sample {completion['sample']}"
+    mark = ", CUT OFF" if completion["finish"] == "length" else ""
+    return f"[{name}{mark}]\n" + textwrap.indent(completion["text"].strip().replace("\r\n", "\n"), "    ")
+
+
+def format_problem(problem: Votes) -> str:
+    blocks = [f"# Problem {problem['id']}", problem["question"]]
+    blocks += [f"Gold answer: {problem['gold'] or 'none'}", format_votes(problem)]
+    if greedy := problem["greedy"]:
+        blocks.append(f"## Greedy, which has no vote: {greedy['answer'] or 'no answer'}")
+        blocks.append(format_completion(greedy))
+    groups = defaultdict(list)
+    for completion in problem["completions"]:
+        groups[completion["answer"]].append(format_completion(completion))
+    for answer in [*problem["votes"], None]:
+        if group := groups[answer]:
+            blocks += [f"## {answer or 'No answer'}: {len(group)} of {len(problem['completions'])}", *group]
+    return printable("\n\n".join(blocks))
+
+
+def format_answer(problem: Verdict) -> str:
+    leading, samples = problem["winners"], len(problem["completions"])
+    support = f"{max(problem['votes'].values(), default=0)} of {counted(samples, 'vote')}"
+    if problem["tie"]:
+        verdict = f"Tie: {', '.join(leading)} ({support} each)"
+    elif leading:
+        verdict = f"Answer: {leading[0]} ({support})"
+    else:
+        verdict = f"No answer in {counted(samples, 'sample')}. Check --answer-type and --max-tokens."
+    return printable("\n\n".join([verdict, format_votes(problem), format_completion(problem["path"])]))
+
+
+# ---- Plots ---------------------------------------------------------------------------
+
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+
+
+def check_plot_path(path: str | Path | None) -> None:
+    require_extra("--plot", "matplotlib", "plot")
+    if path and (Path(path).suffix.lower() not in (".png", ".svg", ".pdf") or not Path(path).parent.is_dir()):
+        raise UserError(f"--plot needs a .png, .svg or .pdf file in a folder that exists, not {path}")
+
+
+def draw_run(result: Result, by_n: Axes, by_cost: Axes) -> tuple[str, bool]:
+    """Returns the title, and whether the cost is in tokens."""
+    if not (result["majority"] and result["stopping"]):
+        raise UserError("--plot needs gold answers and full pools, without early stopping")
+    ns, entries = np.array(result["vote_sizes"]), result["majority"].values()
+    tokens = result["cost"][str(ns[0])]["tokens"] if result["cost"] else None
+    per_sample = tokens / ns[0] / result["problems"] if tokens else 1
+    accuracy = [entry["accuracy"] for entry in entries]
+    lower, upper = zip(*(entry["ci"] for entry in entries), strict=True)
+    for axes, xs in ((by_n, ns), (by_cost, ns * per_sample)):
+        axes.plot(xs, accuracy, "o-", color=COLOURS[0], markersize=4, label="maj@N")
+        axes.fill_between(xs, lower, upper, color=COLOURS[0], alpha=0.15, linewidth=0, label="95% interval")
+        if result["greedy"]:
+            axes.axhline(result["greedy"]["accuracy"], color="0.35", linestyle="--", label="greedy")
+    by_n.plot(ns, [entry["pass"] for entry in entries], "s:", color=COLOURS[2], markersize=4, label="pass@N")
+    stops = result["stopping"]
+    samples = [(stop["token_share"] or 0) * result["pool"] if tokens else stop["samples"] for stop in stops]
+    label = f"early stopping,\nconfidence {THRESHOLDS[0]} to {THRESHOLDS[-1]}"
+    stopped = [stop["accuracy"] for stop in stops]
+    by_cost.plot(np.multiply(samples, per_sample), stopped, "^-", color=COLOURS[1], markersize=4, label=label)
+    extent = counted(result["problems"] + result["unfinished"], "problem")
+    if result["unfinished"]:
+        extent = f"{result['problems']:,} of {extent}"
+    return f"{title(result)}, {extent}\n{data_and_type(result)}", bool(tokens)
+
+
+def draw_comparison(result: Comparison, by_n: Axes, by_cost: Axes) -> tuple[str, bool]:
+    in_tokens = all(run["tokens"] for run in result["runs"])
+    shown = {name: contrast(values) for name, values in (result["settings"] or {}).items()}
+    for index, (run, colour) in enumerate(zip(result["runs"], cycle(COLOURS))):
+        traits = [f"{name} {clip(values[index], 40)}" for name, values in islice(shown.items(), 2)]
+        if not (traits and run["has_settings"]):
+            traits = [clip(Path(run["file"]).name, 40)]
+        label = printable(f"{run_label(index)}: " + "\n".join(traits))
+        curve = {float(n): accuracy for n, accuracy in run["majority"].items()}
+        curve[run["samples"]] = run["vote"]["accuracy"]
+        per_sample = (run["tokens"] or 0) / run["samples"] if in_tokens else 1
+        for axes, scale in ((by_n, 1), (by_cost, per_sample)):
+            axes.plot(
+                [n * scale for n in curve],
+                list(curve.values()),
+                "o-",
+                color=colour,
+                markersize=4,
+                label=label,
+            )
+            if run["greedy"]:
+                axes.axhline(run["greedy"]["accuracy"], color=colour, linestyle="--", linewidth=0.8)
+    return f"maj@N on {counted(result['problems'], 'shared problem')}, with greedy dashed", in_tokens
+
+
+def plot(result: Result | Comparison, path: str | Path | None = None) -> Figure:
+    """Accuracy against N and against cost, from the result of `analyze` or `compare`."""
+    check_plot_path(path)
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
+    # Publishers refuse Type 3 fonts, and a name with "$" in it is no formula.
+    with rc_context({"pdf.fonttype": 42, "text.parse_math": False}):
+        figure = Figure(figsize=(10, 4), dpi=200, layout="constrained")
+        by_n, by_cost = figure.subplots(1, 2, sharey=True)
+        if "runs" in result:
+            heading, in_tokens = draw_comparison(result, by_n, by_cost)
+        else:
+            heading, in_tokens = draw_run(result, by_n, by_cost)
+        by_n.set(xlabel="Samples in the vote, N", ylabel="Accuracy, %")
+        by_n.yaxis.set_major_formatter(PercentFormatter(1, symbol=""))
+        by_cost.set(xlabel="Generated tokens per problem" if in_tokens else "Samples per problem")
+        for axes in figure.axes:
+            axes.set_xlim(left=0)
+            axes.spines[["top", "right"]].set_visible(False)
+            axes.grid(axis="y", alpha=0.25)
+            axes.locator_params(axis="x", integer=True, nbins=6, steps=[1, 2, 5, 10])
+        lines = {
+            line.get_label(): line for axes in figure.axes for line in axes.get_legend_handles_labels()[0]
+        }
+        figure.legend(handles=lines.values(), loc="outside right center", frameon=False, fontsize="small")
+        figure.suptitle(printable(heading), fontsize="medium")
+        if path:
+            figure.savefig(path)
+    return figure
+
+
+# ======================================================================================
+# Engines: requests in, completions out as they finish
+# ======================================================================================
+# An engine's `generate` drains a queue, which its caller may add to between completions,
+# and reports new tokens to a callback.
+
+Finished = Iterator[tuple[Request, Completion]]
+Tick = Callable[[int], object]
 
 
 def end_at_new_question(completion: Completion, settings: Settings) -> Completion:
@@ -748,11 +2679,6 @@ def end_at_new_question(completion: Completion, settings: Settings) -> Completio
     text = before_new_question(completion.text, question_label(settings))
     return completion if text == completion.text else completion._replace(text=text, finish="stop")
 
-
-# A sampler's `generate` drains a queue, which its caller may add to between completions,
-# and reports new tokens to a callback.
-Finished = Iterator[tuple[Request, Completion]]
-Tick = Callable[[int], object]
 
 # ---- Loading a model -----------------------------------------------------------------
 
@@ -790,10 +2716,13 @@ def load_model(settings: Settings) -> tuple[Any, Any, float]:
     from mlx_lm.utils import dequantize_model, load
 
     try:
-        loaded: Any = load(settings.model, {"trust_remote_code": False}, lazy=True, return_config=True)
+        safe = {"trust_remote_code": False}
+        loaded: Any = load(
+            settings.model, safe, adapter_path=settings.adapter_path, lazy=True, return_config=True
+        )
     except Exception as error:  # the hub, transformers and mlx-lm each raise their own kinds
         raise UserError(
-            f"cannot load the model {settings.model}: {' '.join(str(error).split())}\n"
+            f"cannot load the model {model_name(asdict(settings), {})}: {' '.join(str(error).split())}\n"
             "Check the name and your network connection, or give --model a local folder."
         ) from error
     model, tokenizer, config = loaded
@@ -819,13 +2748,22 @@ def read_weights(model: Any) -> None:
     mx.set_wired_limit(sum(weight.nbytes for weight in weights(model)))
 
 
-def encode_prompt(tokenizer: Any, prompt: str, settings: Settings) -> list[int]:
+def encode_prompt(tokenizer: Any, prompt: str, settings: Settings, date: datetime | None = None) -> list[int]:
     if settings.raw:
         return list(tokenizer.encode(prompt))
     if not tokenizer.has_chat_template:
         raise UserError("this model has no chat template: add --raw")
-    message = {"role": "user", "content": prompt}
-    return list(tokenizer.apply_chat_template([message], add_generation_prompt=True))
+    arguments = {"add_generation_prompt": True} | (settings.chat_template_config or {})
+    if date and "strftime_now" in str(tokenizer.chat_template):  # it would tell the model today's date
+        clock = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+        template = tokenizer.get_chat_template()
+        arguments["chat_template"] = clock.sub(lambda call: repr(date.strftime(call[2])), template)
+    try:
+        return list(tokenizer.apply_chat_template(chat(prompt, settings), **arguments))
+    except Exception as error:  # a template can raise anything
+        raise UserError(
+            f"the chat template failed: {error}. Check --system-prompt and --chat-template-config"
+        ) from error
 
 
 # ---- Drawing tokens ------------------------------------------------------------------
@@ -859,6 +2797,11 @@ def pick(values: mx.array, columns: mx.array) -> mx.array:
     return mx.take_along_axis(values, columns, axis=1)
 
 
+def tempered(masses: mx.array, exponent: mx.array, min_p: float) -> mx.array:
+    weights = masses**exponent
+    return weights * (masses >= min_p) if min_p else weights
+
+
 def weighted_index(weights: mx.array, uniforms: mx.array) -> mx.array:
     running = mx.cumsum(weights, axis=-1)
     return (running > uniforms * running[..., -1:]).argmax(axis=-1)
@@ -872,7 +2815,7 @@ class Draw:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self.top_p, self.top_k = settings.top_p, settings.top_k
+        self.top_p, self.top_k, self.min_p = settings.top_p, settings.top_k, settings.min_p
         self.exponent = mx.array(1 / max(settings.temperature, 1e-30))
         self.all_greedy = settings.temperature == 0
         # Up to temperature 1, a proposal is in the nucleus with a chance of at least top-p.
@@ -885,7 +2828,7 @@ class Draw:
         self.masses = mx.compile(
             lambda logits, peak: math.e ** (logits.astype(mx.float32) - peak), shapeless=True
         )
-        self.block_weights = block_sums(lambda masses, exponent: masses**exponent)
+        self.block_weights = block_sums(partial(tempered, min_p=settings.min_p))
         self.block_masses_above = block_sums(lambda masses, level: masses * (masses > level))
 
     def __call__(self, logits: mx.array, streams: Sequence[np.random.Generator | None]) -> mx.array:
@@ -912,7 +2855,7 @@ class Draw:
         blocks = in_blocks(masses)
         chosen = weighted_index(self.block_weights(masses, self.exponent)[:, None], uniforms[..., :1])
         inside = blocks[mx.arange(len(blocks))[:, None], chosen]  # [rows, proposals, BLOCK]
-        return chosen * BLOCK + weighted_index(inside**self.exponent, uniforms[..., 1:])
+        return chosen * BLOCK + weighted_index(tempered(inside, self.exponent, self.min_p), uniforms[..., 1:])
 
     def by_rejection(self, masses: mx.array, nucleus: mx.array, uniforms: mx.array) -> tuple[mx.array, ...]:
         """The first proposal whose likelier tokens hold less than the nucleus's mass.
@@ -1312,15 +3255,6 @@ class Scheduler:
 COLON = re.compile("[:：]")
 
 
-class Timings(NamedTuple):
-    """What one question costs on a device, in seconds."""
-
-    device: str
-    prefill: float
-    rows: list[int]
-    step: list[float]  # for each number of rows
-
-
 def batch_agrees(batch: Batch, prompt: list[int]) -> bool:
     """Whether a few steps, of rows that join, are padded and leave, match one plain pass of the model."""
     tokens = list(islice(cycle(prompt), 24))
@@ -1345,10 +3279,13 @@ class Decoder:
 
     libraries = ("mlx", "mlx-lm", "transformers")
 
-    def __init__(self, settings: Settings, runtime: Runtime, prompts: Sequence[str]) -> None:
+    def __init__(
+        self, settings: Settings, runtime: Runtime, prompts: Sequence[str], date: datetime | None = None
+    ) -> None:
         self.settings = settings
         self.model, self.tokenizer, context = load_model(settings)
-        self.prompts = [encode_prompt(self.tokenizer, prompt, settings) for prompt in prompts]
+        self.identity = local_identity(settings)
+        self.prompts = [encode_prompt(self.tokenizer, prompt, settings, date) for prompt in prompts]
         self.check_prompts(context)
         self.device = str(mx.device_info().get("device_name", mx.default_device()))
         self.draw = Draw(settings)
@@ -1445,7 +3382,7 @@ class Decoder:
         # Every label of a new question ends in a colon, which spares decoding at most steps.
         if not (ended or full or (self.settings.raw and COLON.search(self.tokenizer.decode([token])))):
             return None
-        text = opened_thinking(self.tokenizer.decode(row.prompt[-8:]))
+        text = opened_thinking(self.tokenizer.decode(row.prompt[-16:]))
         text += self.tokenizer.decode(row.tokens[:-1] if ended else row.tokens)
         completion = Completion(text, len(row.tokens), round(row.logprob, 4), "stop" if ended else "length")
         if self.settings.raw:
@@ -1479,17 +3416,12 @@ class Decoder:
 
 RETRIES = 5  # for a request that fails; the client backs off between them
 OWN_FIELDS = {"model", "messages", "prompt", "temperature", "top_p", "max_tokens", "n", "seed", "stream"}
+GATEWAY_TIMEOUTS = (408, 504, 524)
+REFUSALS = (400, 403, 413, 422, 451, 500, *GATEWAY_TIMEOUTS)  # statuses that one prompt can cause
 
 
-def public_url(url: str) -> str:
-    """The address without the parts that can hold a secret."""
-    try:
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
-    except ValueError:
-        pass
-    raise UserError("--base-url must look like http://localhost:8080/v1")
+class Filtered(Exception):
+    """The server withheld a reply."""
 
 
 class Credentials(NamedTuple):
@@ -1510,22 +3442,61 @@ def read_credentials(url: str, key_variable: str | None) -> Credentials:
     return Credentials(f"Bearer {key}" if key else f"Basic {basic}" if basic else None, query, secrets)
 
 
+def is_this_machine(url: str) -> bool:
+    """Only an address of this machine can be bound."""
+    import socket
+
+    host = urlsplit(url).hostname or ""
+    with suppress(OSError, UnicodeError):
+        family, *_, address = socket.getaddrinfo(host, 0)[0]
+        with socket.socket(family) as probe:
+            probe.bind(address)
+        return True
+    return host.endswith("localhost") or host.startswith("127.")
+
+
+def connections_allowed(wanted: int) -> int:
+    """Each is an open file, of which macOS allows 256 until asked for more."""
+    if sys.platform == "win32":
+        return wanted
+    import resource
+
+    spare = 64
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted + spare:
+        soft = wanted + spare if hard < 0 else min(hard, wanted + spare)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        return max(1, soft - spare)
+    return wanted
+
+
+def content_text(content: Any) -> str:
+    """A message's content, which may be a list of parts."""
+    if isinstance(content, str | None):
+        return content or ""
+    if isinstance(content, list):
+        return "".join(map(content_text, content))
+    if content.get("type") in ("thinking", "reasoning"):
+        return f"<think>{content_text(content.get(content['type']) or content.get('text'))}</think>"
+    return content_text(content.get("text"))
+
+
 def read_reply(reply: Any) -> Completion:
     """Raises LookupError, TypeError or AttributeError unless the reply is a completion."""
     choice = reply["choices"][0]
-    if choice["finish_reason"] not in ("stop", "length"):
-        raise LookupError(f"finish_reason is {choice['finish_reason']!r}")
+    if choice["finish_reason"] in ("content_filter", "refusal"):
+        raise Filtered("its content filter withheld the reply")
+    finish = FINISHES[choice["finish_reason"].lower()]
     message = choice["message"] if "message" in choice else {"content": choice["text"]}
-    if not isinstance(text := message.get("content") or "", str):
-        raise TypeError("the content is not text")
+    text = content_text(message.get("content"))
     if thinking := message.get("reasoning") or message.get("reasoning_content"):
         text = f"<think>{thinking}</think>{text}" if text else f"<think>{thinking}"
     tokens = (reply.get("usage") or {}).get("completion_tokens")
     given = choice.get("logprobs") or {}
     logprobs = given.get("token_logprobs") or [item["logprob"] for item in given.get("content") or ()]
     whole = logprobs and tokens and abs(len(logprobs) - tokens) <= 1  # with or without end-of-text
-    logprob = sum(logprobs) if whole and math.isfinite(sum(logprobs)) else None
-    return Completion(text, None if tokens is None else int(tokens), logprob, choice["finish_reason"])
+    logprob = min(0, sum(logprobs)) if whole and math.isfinite(sum(logprobs)) else None
+    return Completion(text, None if tokens is None else int(tokens), logprob, finish)
 
 
 class Server:
@@ -1534,1081 +3505,142 @@ class Server:
     libraries = ("openai",)
 
     def __init__(self, settings: Settings, runtime: Runtime, prompts: Sequence[str]) -> None:
-        try:
-            import openai
-        except ImportError:
-            raise missing_extra("--base-url", "server") from None
-        url = settings.base_url or ""
-        self.settings, self.prompts, self.device = settings, prompts, public_url(url)
-        self.batch_size = runtime.batch_size or 16
+        require_extra("--base-url", "openai", "server")
+        import httpx2
+        import openai
+
         if clash := sorted(OWN_FIELDS & set(settings.extra or ())):
             raise UserError(f"--extra cannot set {', '.join(clash)}: the experiment controls that")
+        url = settings.base_url or ""
+        self.settings, self.prompts, self.device = settings, prompts, public_url(url)
+        self.batch_size = connections_allowed(runtime.batch_size or 16)
+        self.identity: dict[str, str] = {}
+        self.refused: dict[int, Exception] = {}
+        self.limit_field = "max_tokens"
+
+        def keep_slow_replies(response: httpx2.Response) -> None:
+            """Drawing a slow reply again would favour short ones."""
+            if response.status_code in GATEWAY_TIMEOUTS and not runtime.timeout:
+                response.headers["x-should-retry"] = "false"
+
+        limits = httpx2.Limits(max_connections=self.batch_size)
+        direct = httpx2.HTTPTransport(limits=limits) if is_this_machine(url) else None  # which takes no proxy
+        hooks = {"response": [keep_slow_replies]}
         authorization, query, self.secrets = read_credentials(url, runtime.api_key_env)
         self.client = openai.OpenAI(
             base_url=self.device,
             api_key="unused",
             default_query=query,
-            timeout=runtime.timeout,
+            timeout=httpx2.Timeout(runtime.timeout, connect=30),
             max_retries=RETRIES,
+            http_client=openai.DefaultHttpxClient(limits=limits, transport=direct, event_hooks=hooks),
         )
         # The client fills headers from OPENAI_* variables, whatever the address. Send none of them.
         self.headers: Json = {name.lower(): openai.Omit() for name in self.client.default_headers}
         self.headers |= {"accept": "application/json", "content-type": "application/json"}
         self.headers["authorization"] = authorization or openai.Omit()
 
-    def post(self, path: str, body: Json) -> Completion:
-        for _ in range(3):  # the client retries failed requests, but not unusable replies
-            reply = self.client.post(path, body=body, cast_to=object, options={"headers": self.headers})
-            with suppress(LookupError, TypeError, AttributeError):
-                return read_reply(reply)
-        raise ValueError(f"its reply is not a finished completion: {reply}")
+    def post(self, path: str, body: Json, max_tokens: int) -> Completion:
+        import openai
 
-    def complete(self, request: Request) -> Completion:
-        settings, prompt = self.settings, self.prompts[request.problem]
-        body: Json = {"model": settings.model, "max_tokens": settings.max_tokens, "temperature": 0}
+        for _ in range(3):  # the client retries failed requests, but not unusable replies
+            limit = {self.limit_field: max_tokens}
+            try:
+                reply: Any = self.client.post(
+                    path, body=body | limit, cast_to=object, options={"headers": self.headers}
+                )
+            except openai.APIStatusError as error:
+                if "max_tokens" not in limit or "max_completion_tokens" not in error.response.text:
+                    raise
+                self.limit_field = "max_completion_tokens"
+                return self.post(path, body, max_tokens)
+            with suppress(LookupError, TypeError, AttributeError):
+                completion = read_reply(reply)
+                name = reply.get("model")
+                if name and (before := self.identity.setdefault("served name", str(name))) != str(name):
+                    raise UserError(f"it now answers with the model {name}, not {before}")
+                return completion
+        raise UserError(f"its reply is not a finished completion: {reply}")
+
+    def body(self, request: Request) -> Json:
+        settings = self.settings
+        body: Json = {**(settings.extra or {}), "model": settings.model, "temperature": 0}
         if request.sample is not None:
             body |= {"temperature": settings.temperature, "top_p": settings.top_p}
-            body |= {"top_k": settings.top_k} if settings.top_k else {}
+            cuts = {"top_k": settings.top_k, "min_p": settings.min_p}
+            body |= {name: value for name, value in cuts.items() if value}
         if settings.send_seeds:
             body["seed"] = int(request.random(settings.seed).integers(2**31))
-        body = (settings.extra or {}) | body
-        if not settings.raw:
-            return self.post("/chat/completions", body | {"messages": [{"role": "user", "content": prompt}]})
-        return self.continue_text(prompt, body | {"prompt": prompt})
+        if settings.chat_template_config:
+            body["chat_template_kwargs"] = settings.chat_template_config
+        return body
 
-    def continue_text(self, prompt: str, body: Json) -> Completion:
+    def complete(self, request: Request, max_tokens: int) -> Completion:
+        prompt, body = self.prompts[request.problem], self.body(request)
+        if not self.settings.raw:
+            return self.post(
+                "/chat/completions", body | {"messages": chat(prompt, self.settings)}, max_tokens
+            )
         stops = sorted({"\n" + question_label(self.settings), "\nQ:"})
-        reply = self.post("/completions", {"stop": stops} | body)
+        reply = self.post("/completions", {"stop": stops} | body | {"prompt": prompt}, max_tokens)
         text = opened_thinking(prompt) + reply.text
-        tokens_left = self.settings.max_tokens - (reply.tokens or 0)
-        if reply.finish == "stop" and text.count("<think>") > text.count("</think>") and tokens_left > 0:
-            # The server stopped inside <think>: go on from there, and find the end here.
-            body = body | {"prompt": prompt + reply.text, "max_tokens": tokens_left}
-            rest = self.post("/completions", body)
+        tokens_left = max_tokens - (reply.tokens or 0)
+        still_thinking = "<think>" in with_think_tags(text).rpartition("</think>")[2]
+        if reply.finish == "stop" and still_thinking and tokens_left > 0:  # go on, and find the end here
+            rest = self.post("/completions", body | {"prompt": prompt + reply.text}, tokens_left)
             tokens = reply.tokens and reply.tokens + (rest.tokens or 0)
             text, reply = text + rest.text, Completion("", tokens, None, rest.finish)
         return end_at_new_question(reply._replace(text=text), self.settings)
+
+    def probe(self) -> dict[str, str]:
+        """What answers now, for the price of one token. Empty if nothing does."""
+        self.client = self.client.with_options(max_retries=0, timeout=120)
+        try:
+            self.complete(Request(0, None), max_tokens=1)
+        except Exception:  # a finished run needs no server, and any other will meet the fault again
+            tell(f"warning: could not ask {self.device} which model it serves")
+        return self.identity
 
     def generate(self, queue: deque[Request], tick: Tick) -> Finished:
         replies: SimpleQueue[tuple[Request, Completion | Exception]] = SimpleQueue()
 
         def fetch(request: Request) -> None:
             try:
-                replies.put((request, self.complete(request)))
+                replies.put((request, self.complete(request, self.settings.max_tokens)))
             except Exception as error:
                 replies.put((request, error))
 
         in_flight, failure = 0, None
         while in_flight or (queue and not failure):  # after a failure, keep what is under way
-            while queue and not failure and in_flight < self.batch_size:
-                # Daemon threads, unlike a pool's, do not hold up Ctrl-C until their reply comes.
-                threading.Thread(target=fetch, args=[queue.popleft()], daemon=True).start()
-                in_flight += 1
+            if queue and not failure and in_flight < self.batch_size:
+                if (request := queue.popleft()).problem not in self.refused:
+                    # Daemon threads, unlike a pool's, do not hold up Ctrl-C until their reply comes.
+                    threading.Thread(target=fetch, args=[request], daemon=True).start()
+                    in_flight += 1
+                continue
             request, reply = replies.get()
             in_flight -= 1
-            if isinstance(reply, Exception):
-                failure = failure or reply
-            else:
+            if isinstance(reply, Completion):
                 tick(reply.tokens or 0)
                 yield request, reply
+            elif not (isinstance(reply, Filtered) or getattr(reply, "status_code", 0) in REFUSALS):
+                failure = failure or reply
+            elif request.problem not in self.refused:
+                self.refused[request.problem] = reply
+                tell(f"\nThe server refused problem {request.problem}: {self.cause(reply)}")
+        if not failure and len(self.refused) == len(self.prompts):
+            failure = self.refused[0]
         if failure:
-            raise self.explain(failure)
+            raise UserError(
+                f"a request to {self.device} failed: {self.cause(failure)}\n"
+                "Check the server and --model, then run the same command to go on."
+            )
 
-    def explain(self, failure: Exception) -> UserError:
+    def cause(self, failure: Exception) -> str:
         cause = f"{failure} {getattr(failure, 'body', None) or failure.__cause__ or ''}"
         for secret in sorted(self.secrets, key=len, reverse=True):
             cause = cause.replace(secret, "***")
-        return UserError(
-            f"a request to {self.device} failed: {clip(cause.strip(), 500)}\n"
-            "Check the server and --model, then run the same command to go on."
-        )
-
-
-# ======================================================================================
-# Cache: resuming is wanted minus stored
-# ======================================================================================
-
-FORMAT, FORMAT_VERSION = "self-consistency", 1
-FIRST_BYTES = json.dumps({"format": FORMAT})[:-1].encode()
-
-
-@dataclass
-class Run:
-    """What a cache or a plain pool holds. A plain pool has no settings and no time."""
-
-    name: str
-    answer_type: str
-    problems: list[Problem] = field(default_factory=list)
-    completions: dict[Request, Completion] = field(default_factory=dict)
-    settings: Json | None = None
-    plans: list[Plan] = field(default_factory=list)
-    seconds: float | None = None
-    has_greedy: bool = True
-    devices: list[str] = field(default_factory=list)  # that drew the completions
-    timings: Timings | None = None
-    parsed: dict[Request, str | None] = field(default_factory=dict, repr=False)
-
-    def answer(self, request: Request) -> str | None:
-        if request not in self.parsed:
-            text, _, _, finish = self.completions[request]
-            question = self.problems[request.problem].question
-            self.parsed[request] = extract_answer(text, self.answer_type, finish, question)
-        return self.parsed[request]
-
-
-def read_completion(record: Record) -> Completion:
-    text, tokens, logprob, finish = (record.get(name) for name in Completion._fields)
-    finish = str(finish or "stop").strip().lower()
-    if not isinstance(text, str):
-        raise record.error("a completion's 'text' must be a string")
-    if tokens is not None and not (type(tokens) in (int, float) and 0 <= tokens < 1e9):
-        raise record.error("a completion's 'tokens' must be a count")
-    if logprob is not None and not (type(logprob) in (int, float) and -1e300 < logprob < 1e-3):
-        raise record.error("a completion's 'logprob' must be a number up to 0")
-    if finish not in ("stop", "length"):
-        raise record.error("a completion's 'finish' must be stop or length")
-    return Completion(text, None if tokens is None else int(tokens), logprob, finish)
-
-
-def read_pool(name: str, records: Sequence[Record], layout: Layout) -> Run:
-    problems, answer_type = read_problems(records, layout)
-    run = Run(name, answer_type, problems)
-    run.has_greedy = any(record.get("greedy") is not None for record in records)
-    for problem, record in enumerate(records):
-        samples = record.require("completions")
-        if not isinstance(samples, list) or len(samples) > MAX_POOL:
-            raise record.error(f"'completions' must be a list of at most {MAX_POOL:,}")
-        items: list[tuple[int | None, Any]] = list(enumerate(samples))
-        if run.has_greedy:
-            if record.get("greedy") is None:
-                raise record.error("'greedy' is missing here, though other lines have it")
-            items.append((None, record.get("greedy")))
-        for sample, item in items:
-            content = item if isinstance(item, dict) else {"text": item}
-            run.completions[Request(problem, sample)] = read_completion(Record(record.where, content))
-    # The smallest pool is the one that every problem can fill.
-    run.plans = [Plan(min(filter(None, (len(r.get("completions")) for r in records)), default=1))]
-    return run
-
-
-def read_settings(header: Record) -> Json:
-    if (version := header.get("version")) != FORMAT_VERSION:
-        raise header.error(
-            f"this cache has format version {version}, and this release reads version "
-            f"{FORMAT_VERSION}: upgrade self-consistency"
-        )
-    numbers = [header.get(f"settings.{name}") for name in ("temperature", "top_p", "top_k", "max_tokens")]
-    readable = header.get("settings.model") and str(header.get("settings.answer_type")) in ANSWER_TYPES
-    if not readable or not all(isinstance(number, int | float) for number in numbers):
-        raise header.error("the cache's settings are damaged")
-    return dict(header.get("settings"))
-
-
-def read_cache(name: str, records: Sequence[Record]) -> Run:
-    settings = read_settings(records[0])
-    run, seconds, device = Run(name, settings["answer_type"], settings=settings), 0.0, None
-    for record in records[1:]:
-        match record.content:
-            case {
-                "problem": int(problem),
-                "sample": int() | None as sample,
-                "seconds": float(spent) | int(spent),
-            } if 0 <= problem < len(run.problems) and 0 <= (sample or 0) < MAX_POOL and 0 <= spent < 1e9:
-                if Request(problem, sample) in run.completions:
-                    raise record.error("this completion is there twice; delete the line")
-                run.completions[Request(problem, sample)] = read_completion(record)
-                seconds += spent
-                if device and device not in run.devices:
-                    run.devices.append(device)
-            case {"id": int(index), "question": str(question), "answer": str() | None as gold} if (
-                index == len(run.problems)
-            ):
-                run.problems.append(Problem(question, gold))
-            case {
-                "plan": {"samples": int(samples), "limit": int(limit), "early_stop": float() | None as stop}
-            }:
-                run.plans.append(Plan(samples, limit, stop))
-                device = record.get("device")
-                if timings := record.get("timings"):
-                    run.timings = Timings(**timings)
-            case _:
-                raise record.error("this line of the cache is damaged; restore or delete it")
-    run.seconds = seconds
-    return run
-
-
-def starts_as_cache(data: bytes) -> bool:
-    return FIRST_BYTES.startswith(data.removeprefix(codecs.BOM_UTF8)[: len(FIRST_BYTES)])
-
-
-def without_torn_line(data: bytes) -> bytes:
-    """A cache, less a last line that a crash or a running writer has left incomplete."""
-    last_line = data.rfind(b"\n") + 1
-    try:
-        json.JSONDecoder().raw_decode(data[last_line:].decode("utf-8-sig", "replace"))
-    except (ValueError, RecursionError):
-        return data[:last_line]
-    return data
-
-
-def load(path: str | Path, layout: Layout = Layout()) -> Run:
-    """Read a cache or a plain pool."""
-    path = Path(path)
-    data = path.read_bytes()
-    data = without_torn_line(data) if starts_as_cache(data) else data
-    records = read_records(path, data, layout.question_field)
-    if records[0].get("format") != FORMAT:
-        return read_pool(str(path), records, layout)
-    run = read_cache(str(path), records)
-    if layout not in (Layout(), Layout(answer_type=run.answer_type)):
-        raise UserError(f"{path} is a cache, whose fields and answer type ({run.answer_type}) are fixed")
-    return run
-
-
-def differences(first: Json, second: Json) -> dict[str, tuple[Any, Any]]:
-    pairs = {key: (first.get(key), second.get(key)) for key in first | second}
-    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
-
-
-def contrast(first: Any, second: Any) -> tuple[str, str]:
-    """Two values for a message; long ones from just before they part."""
-    a, b = (json.dumps(value, ensure_ascii=False) for value in (first, second))
-    start = max(0, len(os.path.commonprefix([a, b])) - 20) if max(len(a), len(b)) > 70 else 0
-    return clip("..." * bool(start) + a[start:], 70), clip("..." * bool(start) + b[start:], 70)
-
-
-def check_same_experiment(run: Run, settings: Json, problems: Sequence[Problem]) -> None:
-    changes = {flag(key): pair for key, pair in differences(run.settings or {}, settings).items()}
-    for index, (stored, given) in enumerate(zip(run.problems, problems, strict=False)):
-        for key, pair in differences(stored._asdict(), given._asdict()).items():
-            changes[f"problem {index}'s {key}"] = pair
-    if changes:
-        message = f"{run.name} holds another experiment:\n"
-        for key in list(changes)[:8]:
-            old, new = contrast(*changes[key])
-            message += f"  {key}: {old} in the cache, {new} now\n"
-        raise UserError(message + "Undo that, or choose another --out.")
-
-
-class CacheWriter:
-    """Resumes a locked cache. The file is untouched until there is something to add."""
-
-    def __init__(self, file: BinaryIO, path: Path, settings: Json, problems: Sequence[Problem]) -> None:
-        self.file = file
-        file.seek(0)
-        if not starts_as_cache(data := file.read()):
-            raise UserError(f"{path} is not a cache as this program writes it: choose another --out")
-        self.intact = without_torn_line(data)
-        fresh = Run(str(path), settings["answer_type"], settings=settings)
-        self.run = read_cache(str(path), read_records(path, self.intact)) if self.intact else fresh
-        check_same_experiment(self.run, settings, problems)
-        self.stored_problems = len(self.run.problems)
-
-    def append(self, line: Json) -> None:
-        self.file.write(json.dumps(line).encode() + b"\n")
-        self.file.flush()
-
-    def begin(self, plan: Plan, environment: Json) -> None:
-        self.file.truncate(len(self.intact))
-        if not self.intact:
-            self.append({"format": FORMAT, "version": FORMAT_VERSION, "settings": self.run.settings})
-        elif not self.intact.endswith(b"\n"):
-            self.file.write(b"\n")
-        for index, (question, gold) in list(enumerate(self.run.problems))[self.stored_problems :]:
-            self.append({"id": index, "question": question, "answer": gold})
-        self.append({"plan": asdict(plan), **environment})
-        self.run.plans.append(plan)
-        self.clock = time.monotonic()
-
-    def add(self, request: Request, completion: Completion) -> None:
-        """Each line holds the time since the one before, so the sum survives any interruption."""
-        previous, self.clock = self.clock, time.monotonic()
-        seconds = round(self.clock - previous, 4)
-        self.append(request._asdict() | completion._asdict() | {"seconds": seconds})
-        self.run.seconds = (self.run.seconds or 0.0) + seconds
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[BinaryIO]:
-    """Open a cache for one writer. The system frees the lock however the process ends."""
-    import fcntl
-
-    existed = path.exists()
-    if existed and not path.is_file():
-        raise UserError(f"--out must name a file, and {path} is not one")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+b") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"another run is writing to {path}: wait, or choose another --out") from None
-        try:
-            yield file
-        finally:
-            if not existed and not os.fstat(file.fileno()).st_size:
-                path.unlink(missing_ok=True)
-
-
-def stored_settings(settings: Settings, answer_type: str) -> Json:
-    stored = asdict(settings) | {"answer_type": answer_type}
-    stored["base_url"] = settings.base_url and public_url(settings.base_url)
-    # As floats, so that a notebook's 1 names the same file as the command line's 1.0.
-    return stored | {name: float(stored[name]) for name in ("temperature", "top_p")}
-
-
-def default_path(settings: Json, data: Path, first: Problem) -> Path:
-    digest = hashlib.sha256(json.dumps([settings, first.question], sort_keys=True).encode()).hexdigest()
-    name = f"{Path(settings['model']).name[:80]}-{data.stem[:40]}-t{settings['temperature']:g}-{digest[:8]}"
-    return RESULTS / (re.sub(r"[^\w.-]", "_", name) + ".jsonl")
-
-
-# ======================================================================================
-# Statistics: arrays to estimates
-# ======================================================================================
-# A ballot is an answer as a small integer, numbered within its problem.
-
-ABSTAIN, GOLD = 0, 1
-THRESHOLDS = (0.8, 0.9, 0.95, 0.99)
-CHUNK = 2**16  # array elements in work at once, which keeps memory flat
-Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
-
-
-def to_ballots(answers: Sequence[str | None], gold: str | None, width: int) -> list[int]:
-    codes = {None: ABSTAIN, gold or "": GOLD}
-    ballots = [codes.setdefault(answer, len(codes)) for answer in answers]
-    return ballots + [ABSTAIN] * (width - len(ballots))
-
-
-def tally(ballots: Ints, weights: Floats | None = None) -> Floats:
-    """[rows, n] ballots to [rows, answers] totals. Abstentions count for nothing."""
-    rows, answers = len(ballots), max(int(ballots.max()), GOLD) + 1
-    cells = (ballots + answers * np.arange(rows)[:, None]).ravel()
-    totals = np.bincount(cells, None if weights is None else weights.ravel(), rows * answers)
-    table = totals.reshape(rows, answers).astype(float)
-    table[:, ABSTAIN] = 0
-    return table
-
-
-def vote(ballots: Ints, ties: str, scores: Floats | None = None) -> Floats:
-    """The credit, from 0 to 1, of each row of [rows, n] ballots.
-
-    The answer with the most ballots wins, or that with the highest of [rows, answers] `scores`.
-    """
-    counts = tally(ballots)
-    scores = counts if scores is None else np.where(counts > 0, scores, -np.inf)
-    leads = (scores == scores.max(axis=1, keepdims=True)) & (counts > 0)
-    if ties == "split":
-        return np.asarray(leads[:, GOLD] / np.maximum(1, leads.sum(axis=1)))
-    first_leader = np.take_along_axis(leads, ballots, axis=1).argmax(axis=1)
-    return np.asarray(ballots[np.arange(len(ballots)), first_leader] == GOLD, float)
-
-
-def weighted_votes(ballots: Ints, logprobs: Floats, tokens: Floats, ties: str) -> dict[str, Floats]:
-    """The credit under each rule of the paper's Table 1, in log space."""
-    counts, rows = tally(ballots), np.arange(len(ballots))[:, None]
-    credits = {}
-    for name, logs in (("normalized", logprobs / np.maximum(1, tokens)), ("unnormalized", logprobs)):
-        best = np.full(counts.shape, -np.inf)  # each answer's likeliest path
-        np.maximum.at(best, (rows, ballots), logs)
-        relative = np.maximum(1, tally(ballots, np.exp(logs - best[rows, ballots])))
-        # Rounding lets sums that are equal, but added in another order, tie.
-        for rule, total in (("sum", relative), ("average", relative / np.maximum(1, counts))):
-            credits[f"{rule}_{name}"] = vote(ballots, ties, np.round(best + np.log(total), 9))
-    return credits | {"likeliest": vote(ballots, ties, best)}
-
-
-def pass_at(ballots: Ints, n: int) -> Floats:
-    """The exact chance that n samples, drawn without replacement, hold a right one."""
-    wrong, drawn = (ballots != GOLD).sum(axis=1, keepdims=True), np.arange(n)
-    return np.asarray(1 - (np.maximum(0, wrong - drawn) / (ballots.shape[1] - drawn)).prod(axis=1))
-
-
-@cache
-def votes_to_stop(threshold: float, pool: int) -> Ints:
-    """For each count b of the runner-up, the least count a of a leader that stops sampling.
-
-    P(p > 1/2) under Beta(a + 1, b + 1) is the share of the 2^(a+b+1) runs of coin flips that
-    have at most a heads. Pascal's rule updates their number exactly.
-    """
-    needed = np.full(pool + 1, 2 * pool)
-    a, b = 0, 0
-    at_most, exactly = 1, 1  # runs with at most a heads, and with exactly a
-    while a + b <= pool:
-        flips = a + b + 1
-        if at_most / 2**flips >= threshold:
-            needed[b] = a
-            at_most = 2 * at_most - exactly
-            exactly = exactly * (flips + 1) // (b + 2)
-            b += 1
-        else:
-            at_most = 2 * at_most + exactly * (b + 1) // (a + 1)
-            exactly = exactly * (flips + 1) // (a + 1)
-            a += 1
-    return needed
-
-
-def top_two(ballots: Ints) -> tuple[Ints, Ints]:
-    """The leader's count and the runner-up's, after each of [rows, n] ballots."""
-    order = np.argsort(ballots, axis=1, kind="stable")
-    places = np.arange(ballots.shape[1])
-    opens_group = np.diff(np.take_along_axis(ballots, order, axis=1), prepend=-1) > 0
-    counts = np.zeros_like(order)  # of each ballot's own answer, so far
-    np.put_along_axis(counts, order, 1 + places - np.maximum.accumulate(places * opens_group, axis=1), axis=1)
-    counts *= ballots != ABSTAIN
-    leader = np.maximum.accumulate(counts, axis=1)
-    leads = np.diff(leader, prepend=0) > 0
-    return leader, np.maximum.accumulate(counts * ~leads, axis=1)
-
-
-def samples_to_stop(leader: Ints, runner_up: Ints, threshold: float) -> Ints:
-    stops = leader >= votes_to_stop(threshold, leader.shape[1])[runner_up]
-    stops[:, -1] = True
-    return np.asarray(1 + stops.argmax(axis=1))
-
-
-def expected_waits(lengths: Floats, timings: Timings) -> dict[int, float]:
-    """For each N, the mean seconds until all of N samples have ended, from [problems, pool] lengths."""
-    ranked = np.sort(lengths, axis=1).mean(axis=0)[::-1]  # the mean length of the k-th longest sample
-    rows = np.arange(len(ranked) + 1)
-    step = np.interp(rows, [0, *timings.rows], [0, *timings.step]) * np.maximum(1, rows / timings.rows[-1])
-    waits = {}
-    for n in range(len(ranked), 0, -1):
-        # The k-th longest sample adds a k-th row to the batch for as long as it lasts.
-        waits[n] = timings.prefill + float(ranked @ np.diff(step[: n + 1]))
-        k = np.arange(1, n)  # leave one sample out at random
-        ranked = ((n - k) * ranked[:-1] + k * ranked[1:]) / n
-    return waits
-
-
-def replay(
-    ballots: Ints, tokens: Floats, ns: Sequence[int], thresholds: Sequence[float], analysis: Analysis
-) -> dict[tuple[str, float], Floats]:
-    """Each problem's means over one set of shuffles, whose first n are a draw of n.
-
-    Keys are ("majority", n), and ("stopped" | "samples" | "tokens", threshold).
-    """
-    (problems, pool), random = ballots.shape, np.random.default_rng(0)
-    means: dict[tuple[str, float], Floats] = defaultdict(lambda: np.zeros(problems))
-    shuffles, step = problems * analysis.trials, max(256, CHUNK // pool)
-    for start in range(0, shuffles, step):
-        owners = np.arange(start, min(shuffles, start + step)) // analysis.trials
-        order = random.permuted(pool * owners[:, None] + np.arange(pool), axis=1)
-        shuffled, spent = ballots.take(order), tokens.take(order)  # [shuffles, pool]
-        values: dict[tuple[str, float], Any]
-        values = {("majority", n): vote(shuffled[:, :n], analysis.ties) for n in ns if 1 < n < pool}
-        leaders = top_two(shuffled)
-        for threshold in thresholds:
-            drawn = np.arange(pool) < samples_to_stop(*leaders, threshold)[:, None]
-            values["stopped", threshold] = vote(shuffled * drawn, analysis.ties)
-            values["samples", threshold] = drawn.sum(axis=1)
-            values["tokens", threshold] = (spent * drawn).sum(axis=1)
-        for key, value in values.items():
-            np.add.at(means[key], owners, value.astype(float))
-    # One sample and the whole pool, in its stored order, need no shuffles.
-    exact = {("majority", 1): pass_at(ballots, 1), ("majority", pool): vote(ballots, analysis.ties)}
-    return {key: total / analysis.trials for key, total in means.items()} | exact
-
-
-def interval(scores: Floats, resamples: int) -> list[float]:
-    """The 95% percentile bootstrap interval of a mean over problems."""
-    random, size = np.random.default_rng(1), len(scores)
-    step = max(1, CHUNK // size)
-    batches = (min(step, resamples - done) for done in range(0, resamples, step))
-    means = [scores[random.integers(size, size=(batch, size))].mean(axis=1) for batch in batches]
-    return [float(bound) for bound in np.percentile(np.concatenate(means), [2.5, 97.5])]
-
-
-def estimate(scores: Floats, baseline: Floats | None, resamples: int) -> Json:
-    """An accuracy, and its gain over a baseline on the same problems."""
-    return {
-        "accuracy": float(scores.mean()),
-        "ci": interval(scores, resamples),
-        "gain": None if baseline is None else float((scores - baseline).mean()),
-        "gain_ci": None if baseline is None else interval(scores - baseline, resamples),
-    }
-
-
-def winners(answers: Iterable[str | None]) -> tuple[list[str], int]:
-    """The answers that share the lead, first seen first, and the votes of each."""
-    counts = Counter(answer for answer in answers if answer is not None)
-    most = max(counts.values(), default=0)
-    return [answer for answer, count in counts.items() if count == most], most
-
-
-# ======================================================================================
-# Results: a run to plain data, from which tables, JSON and plot are all made
-# ======================================================================================
-
-
-def stopping_points(run: Run, problem: int, samples: int, threshold: float) -> tuple[int, int]:
-    """The soonest that the vote can be confident, and that its leader can be out of reach.
-
-    Samples are read in their own order, never that of finishing. One that is not there yet
-    is taken to go to the leader.
-    """
-    requests = [Request(problem, sample) for sample in range(samples)]
-    answers = [run.answer(request) if request in run.completions else None for request in requests]
-    leader, runner_up = top_two(np.array([to_ballots(answers, None, samples)]))
-    leader += np.cumsum([request not in run.completions for request in requests])
-    out_of_reach = leader[0] - runner_up[0] > np.arange(samples)[::-1]
-    out_of_reach[-1] = True
-    return int(samples_to_stop(leader, runner_up, threshold)[0]), 1 + int(out_of_reach.argmax())
-
-
-def missing(run: Run, problem: int, plan: Plan) -> list[Request]:
-    """The completions that a plan is already sure to need, and the run lacks."""
-    samples = plan.samples
-    if plan.early_stop:
-        samples = min(stopping_points(run, problem, samples, plan.early_stop))
-    wanted = [Request(problem, None)] if run.has_greedy else []
-    wanted += [Request(problem, sample) for sample in range(samples)]
-    return [request for request in wanted if request not in run.completions]
-
-
-def voters(run: Run, problem: int, plan: Plan) -> list[Request]:
-    """The samples of a finished problem that vote."""
-    samples = plan.samples
-    if plan.early_stop:
-        samples, _ = stopping_points(run, problem, samples, plan.early_stop)
-    return list(takewhile(run.completions.__contains__, (Request(problem, n) for n in range(samples))))
-
-
-def finished(run: Run, plan: Plan) -> list[int]:
-    """Easy problems stop early and finish first, so under early stopping no gap is skipped."""
-    problems = range(len(run.problems))[: plan.limit]
-    keep = takewhile if plan.early_stop else filter
-    return list(keep(lambda problem: not missing(run, problem, plan), problems))
-
-
-def best_plan(run: Run, samples: int | None = None, limit: int | None = None) -> Plan:
-    """Of the plans that were run, the one that covers most; on a tie, full pools or the latest."""
-    plans = [Plan(plan.samples if samples is None else samples, limit, plan.early_stop) for plan in run.plans]
-    return max(
-        dict.fromkeys(reversed(plans)),
-        key=lambda plan: (len(finished(run, plan)) * plan.samples, not plan.early_stop),
-        default=Plan(),
-    )
-
-
-class Pools:
-    """The finished problems of a run under a plan, as [problems, pool] arrays."""
-
-    def __init__(self, run: Run, plan: Plan, ids: list[int]) -> None:
-        self.run, self.plan, self.ids = run, plan, ids
-        requests = [voters(run, problem, plan) for problem in ids]
-        self.samples = [[run.completions[request] for request in row] for row in requests]
-        self.answers = [[run.answer(request) for request in row] for row in requests]
-        self.golds = [run.problems[problem].gold for problem in ids]
-        self.greedy_answers = [run.answer(Request(p, None)) if run.has_greedy else None for p in ids]
-        pairs = zip(self.answers, self.golds, strict=True)
-        self.ballots = np.array([to_ballots(answers, gold, plan.samples) for answers, gold in pairs])
-        self.tokens, self.logprobs = self.column("tokens"), self.column("logprob")
-        right = np.array([a == gold for a, gold in zip(self.greedy_answers, self.golds, strict=True)], float)
-        self.greedy = right if run.has_greedy else None
-
-    def column(self, name: str) -> Floats:
-        """NaN where the value is unknown, and 0 past an early stop."""
-        table = np.zeros(self.ballots.shape)
-        for row, samples in zip(table, self.samples, strict=True):
-            row[: len(samples)] = [getattr(sample, name) for sample in samples]
-        return table
-
-
-def vote_sizes(analysis: Analysis, pool: int) -> list[int]:
-    if analysis.n and not 1 <= min(analysis.n) <= max(analysis.n) <= pool:
-        raise UserError(f"--n must be from 1 to the size of the pool, {pool}")
-    return sorted(set(analysis.n or [n for n in (1, 3, 5, 10, 20) if n < pool] + [pool]))
-
-
-def outcome(greedy_right: bool, credit: float) -> str:
-    if 0 < credit < 1:
-        return "tied"
-    if credit:
-        return "kept" if greedy_right else "rescued"
-    return "broken" if greedy_right else "stuck"
-
-
-def known(value: float) -> float | None:
-    return None if math.isnan(value) else float(value)
-
-
-def describe_problems(pools: Pools, credits: Floats) -> list[Json]:
-    described = []
-    for row, (problem, answers, gold) in enumerate(zip(pools.ids, pools.answers, pools.golds, strict=True)):
-        leaders, votes = winners(answers)
-        share, greedy = votes / len(answers), pools.greedy_answers[row]
-        verdict = outcome(greedy == gold, credits[row]) if gold and pools.run.has_greedy else None
-        pattern = "systematic" if share >= 1 / 2 else "mixed" if share >= 1 / 4 else "scattered"
-        entry: Json = {"id": problem, "gold": gold, "greedy": greedy, "answers": answers, "outcome": verdict}
-        entry |= {"stuck": pattern if verdict == "stuck" else None, "winners": leaders, "agreement": share}
-        described.append(entry)
-    return described
-
-
-def describe_cost(pools: Pools, ns: Sequence[int]) -> Json | None:
-    """The measured total of the file, and each vote's share of it by tokens."""
-    run, problems = pools.run, len(pools.ids)
-    total = np.array([completion.tokens for completion in run.completions.values()], float).sum()
-    if math.isnan(total) and run.seconds is None:
-        return None
-    parts: dict[str, tuple[int, Any]] = {}
-    if run.has_greedy:
-        greedy = [run.completions[Request(problem, None)].tokens for problem in pools.ids]
-        parts["greedy"] = problems, np.array(greedy, float).sum()
-    if pools.plan.early_stop:
-        parts["stopped"] = sum(map(len, pools.samples)), pools.tokens.sum()
-    parts |= {str(n): (problems * n, pools.tokens.sum() * n / pools.plan.samples) for n in ns}
-    pace = run.seconds / total if run.seconds and total else math.nan
-    cost: Json = {
-        name: {"completions": count, "tokens": known(tokens), "estimated_seconds": known(tokens * pace)}
-        for name, (count, tokens) in parts.items()
-    }
-    waits = expected_waits(pools.tokens, run.timings) if run.timings and ns else {}
-    for n in ns:
-        in_turn = run.timings and run.timings.prefill + n * (waits[1] - run.timings.prefill)
-        cost[str(n)] |= {"wait_seconds": waits.get(n), "one_at_a_time_seconds": in_turn}
-    cost["total"] = {"completions": len(run.completions), "tokens": known(total), "seconds": run.seconds}
-    return cost
-
-
-def describe_agreement(shares: Floats, credits: Floats) -> list[Json]:
-    bands = ("under 25%", "25% to 49%", "50% to 74%", "75% to 99%", "100%")
-    members = {band: credits[np.floor(shares * 4) == index] for index, band in enumerate(bands)}
-    return [
-        {"share": band, "problems": len(scores), "accuracy": float(scores.mean()) if len(scores) else None}
-        for band, scores in members.items()
-    ]
-
-
-def describe_votes(pools: Pools, credits: Floats, ns: Sequence[int], analysis: Analysis) -> Json:
-    """The accuracy of greedy decoding and of every kind of vote."""
-
-    def scored(scores: Floats, baseline: Floats | None = pools.greedy) -> Json:
-        return estimate(scores, baseline, analysis.resamples)
-
-    def stopped(scores: Floats, threshold: float, samples: Any, token_share: float) -> Json:
-        cost = {"samples": float(np.mean(samples)), "token_share": known(token_share)}
-        return scored(scores) | cost | {"threshold": threshold, "replayed": not pools.plan.early_stop}
-
-    result: Json = {"greedy": None if pools.greedy is None else scored(pools.greedy, None)}
-    if threshold := pools.plan.early_stop:
-        return result | {"early_stop": stopped(credits, threshold, list(map(len, pools.samples)), math.nan)}
-    means, tokens = replay(pools.ballots, pools.tokens, ns, THRESHOLDS, analysis), pools.tokens.sum()
-    result["majority"] = {
-        str(n): scored(means["majority", n]) | {"pass": float(pass_at(pools.ballots, n).mean())} for n in ns
-    }
-    result["stopping"] = [
-        stopped(means["stopped", t], t, means["samples", t], means["tokens", t].sum() / (tokens or math.nan))
-        for t in THRESHOLDS
-    ]
-    result["early_stop"] = result["stopping"][THRESHOLDS.index(0.95)]
-    if not np.isnan(pools.logprobs + pools.tokens).any():
-        rules = weighted_votes(pools.ballots, pools.logprobs, pools.tokens, analysis.ties)
-        result["weighting"] = {
-            name: scored(s, credits) for name, s in ({"majority": credits} | rules).items()
-        }
-    return result
-
-
-def describe_gaps(run: Run, plan: Plan, done: int, planned: int) -> list[str]:
-    notes = []
-    if done < planned:
-        notes.append(f"Unfinished run: this covers only {counted(done, 'finished problem')} of {planned:,}.")
-    largest = max(1 + (request.sample or 0) for request in run.completions)
-    largest = max([largest, *(other.samples for other in run.plans)])
-    if largest > plan.samples and (full := len(finished(run, replace(plan, samples=largest)))) < planned:
-        notes.append(f"A larger pool (--samples {largest}) is finished for only {counted(full, 'problem')}.")
-    return notes
-
-
-def analyze(run: Run, analysis: Analysis = Analysis(), plan: Plan | None = None) -> Json:
-    """Every figure of the report, for the finished problems of a plan."""
-    plan = plan or best_plan(run)
-    if not (ids := finished(run, plan)):
-        raise UserError(f"{run.name} has no finished problem with {counted(plan.samples, 'sample')} yet")
-    pools, ns = Pools(run, plan, ids), [] if plan.early_stop else vote_sizes(analysis, plan.samples)
-    credits, planned = vote(pools.ballots, analysis.ties), len(run.problems[: plan.limit])
-    per_problem = describe_problems(pools, credits)
-    result: Json = {
-        "file": run.name,
-        "settings": run.settings,
-        "problems": len(ids),
-        "unfinished": planned - len(ids),
-        "notes": describe_gaps(run, plan, len(ids), planned),
-        "pool": plan.samples,
-        "early_stopped": bool(plan.early_stop),
-        "ties": analysis.ties,
-        "unparsed": sum(answers.count(None) for answers in pools.answers),
-        "truncated": sum(sample.finish == "length" for row in pools.samples for sample in row),
-        "identical": sum(len(row) > 1 and len({sample.text for sample in row}) == 1 for row in pools.samples),
-        **dict.fromkeys(("greedy", "majority", "weighting", "early_stop", "stopping")),
-        **dict.fromkeys(("outcomes", "stuck", "agreement")),
-        "cost": describe_cost(pools, ns),
-        "per_problem": per_problem,
-    }
-    if pools.golds[0] is None:
-        return result
-    if run.has_greedy:
-        counts = Counter(problem[key] for problem in per_problem for key in ("outcome", "stuck"))
-        result["outcomes"] = {name: counts[name] for name in ("kept", "rescued", "broken", "tied", "stuck")}
-        result["stuck"] = {name: counts[name] for name in ("systematic", "mixed", "scattered")}
-    if not plan.early_stop:
-        result["agreement"] = describe_agreement(np.array([p["agreement"] for p in per_problem]), credits)
-    return result | describe_votes(pools, credits, ns, analysis)
-
-
-def finished_questions(run: Run, plan: Plan) -> dict[tuple[str, int], int]:
-    """Ids by question and occurrence, so that a repeated question pairs with the same repeat."""
-    seen: Counter[str] = Counter()
-    keys = []
-    for problem in run.problems:
-        question = " ".join(problem.question.split())
-        seen[question] += 1
-        keys.append((question, seen[question]))
-    return {keys[problem]: problem for problem in finished(run, plan)}
-
-
-def shared_pools(runs: Sequence[Run]) -> list[Pools]:
-    """Each run's pools for the finished questions that all share, in the same order."""
-    plans = [best_plan(run) for run in runs]
-    ids = list(map(finished_questions, runs, plans))
-    if not (shared := [key for key in ids[0] if all(key in own for own in ids)]):
-        raise UserError("the two runs share no finished question")
-    return [
-        Pools(run, plan, [own[k] for k in shared]) for run, plan, own in zip(runs, plans, ids, strict=True)
-    ]
-
-
-def compare(first: Run, second: Run, analysis: Analysis = Analysis()) -> Json:
-    """Paired differences, second minus first, on the finished problems that share a question."""
-    a, b = both = shared_pools([first, second])
-    for problem, gold, other in zip(a.ids, a.golds, b.golds, strict=True):
-        if gold is None or gold != other:
-            raise UserError(f"both runs need the same gold answers; problem {problem} has {gold} and {other}")
-
-    def difference(before: Floats, after: Floats) -> Json:
-        change = after - before
-        means = {"a": float(before.mean()), "b": float(after.mean()), "difference": float(change.mean())}
-        return means | {"ci": interval(change, analysis.resamples)}
-
-    result: Json = {"files": [first.name, second.name], "problems": len(a.ids)}
-    result |= dict.fromkeys(("settings", "greedy", "majority", "final_vote"))
-    if first.settings and second.settings:
-        result["settings"] = differences(first.settings, second.settings)
-    if a.greedy is not None and b.greedy is not None:
-        result["greedy"] = difference(a.greedy, b.greedy)
-    if a.plan.early_stop or b.plan.early_stop:
-        return result | {"final_vote": difference(*(vote(pools.ballots, analysis.ties) for pools in both))}
-    ns = vote_sizes(analysis, min(a.plan.samples, b.plan.samples))
-    means = [replay(pools.ballots, pools.tokens, ns, (), analysis) for pools in both]
-    return result | {"majority": {str(n): difference(*(mean["majority", n] for mean in means)) for n in ns}}
-
-
-def inspect(run: Run, problem: int) -> Json:
-    """One problem's votes, most popular first, each with its completions."""
-    if not 0 <= problem < len(run.problems):
-        raise UserError(f"{run.name} has problems 0 to {len(run.problems) - 1}, not {problem}")
-
-    def describe(request: Request) -> Json:
-        return {"sample": request.sample, "answer": run.answer(request)} | run.completions[request]._asdict()
-
-    requests = sorted(r for r in run.completions if r.problem == problem and r.sample is not None)
-    samples = [describe(request) for request in requests]
-    answers, greedy = [sample["answer"] for sample in samples], Request(problem, None)
-    leaders, _ = winners(answers)
-    return {
-        "id": problem,
-        **run.problems[problem]._asdict(),
-        "answer": leaders[0] if len(leaders) == 1 else None,
-        "winners": leaders,
-        "tie": len(leaders) > 1,
-        "votes": dict(Counter(filter(None, answers)).most_common()),
-        "abstained": answers.count(None),
-        "greedy": describe(greedy) if greedy in run.completions else None,
-        "completions": samples,
-    }
-
-
-# ======================================================================================
-# Report: results to text and pictures
-# ======================================================================================
-
-WIDTH = 80
-
-
-def columns(text: str) -> int:
-    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)
-
-
-def pad(text: str, width: int, right: bool = True) -> str:
-    spaces = " " * (width - columns(text))
-    return spaces + text if right else text + spaces
-
-
-def literal(text: str) -> str:
-    """Outside text on one line, with no meaning to a terminal or to Markdown."""
-    return re.sub(r"[\\`*|<\[$~&]|(?<!\w)_", r"\\\g<0>", printable(" ".join(text.split())))
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Aligned Markdown. A column that holds only None is left out."""
-    kept = [column for column in zip(header, *rows, strict=True) if any(c is not None for c in column[1:])]
-    aligned = []
-    for index, column in enumerate(kept):
-        cells = ["" if cell is None else str(cell) for cell in column]
-        width = max(3, *map(columns, cells))
-        padded = [pad(cell, width, right=index > 0) for cell in cells]
-        aligned.append([padded[0], "-" * (width - 1) + (":" if index else "-"), *padded[1:]])
-    return "\n".join(f"| {' | '.join(row)} |" for row in zip(*aligned, strict=True))
-
-
-def paragraph(*sentences: str | None) -> str:
-    text = " ".join(filter(None, sentences))
-    return textwrap.fill(text, WIDTH, break_on_hyphens=False, break_long_words=False)
-
-
-def percent(value: float | None, sign: str = "") -> str | None:
-    return None if value is None else f"{100 * value:{sign}z.1f}"
-
-
-def span(bounds: Sequence[float] | None, sign: str = "") -> str | None:
-    return None if bounds is None else " to ".join(str(percent(bound, sign)) for bound in bounds)
-
-
-def duration(seconds: float) -> str:
-    size, unit = (1, "s") if seconds < 100 else (60, "min") if seconds < 6000 else (3600, "h")
-    return f"{seconds / size:.1f} {unit}"
-
-
-def estimate_cells(entry: Json) -> list[str | None]:
-    gain = [percent(entry["gain"], "+"), span(entry["gain_ci"], "+")]
-    return [percent(entry["accuracy"]), span(entry["ci"]), *gain]
-
-
-def title(result: Json) -> str:
-    return str(result["settings"]["model"] if result["settings"] else Path(result["file"]).name)
-
-
-def sampling_sentence(settings: Json) -> str:
-    top_k = f"top-k {settings['top_k']}, " if settings["top_k"] else ""
-    limit = counted(settings["max_tokens"], "token")
-    return f"Temperature {settings['temperature']:g}, top-p {settings['top_p']:g}, {top_k}at most {limit}."
-
-
-def heading_section(result: Json) -> Iterator[str]:
-    pool = ("up to " if result["early_stopped"] else "") + counted(result["pool"], "sample")
-    drawn = counted(sum(len(problem["answers"]) for problem in result["per_problem"]), "sample")
-    were = "was" if result["truncated"] == 1 else "were"
-    yield "# " + literal(title(result))
-    yield paragraph(
-        f"{counted(result['problems'], 'problem')}, {pool} each.",
-        result["settings"] and sampling_sentence(result["settings"]),
-        f"Of {drawn}, {result['unparsed']:,} gave no answer and {result['truncated']:,} {were} cut off.",
-        *result["notes"],
-    )
-
-
-def accuracy_section(result: Json) -> Iterator[str]:
-    stop = result["early_stop"] if result["early_stopped"] else None
-    rows = {"greedy": result["greedy"], "stopped": stop}
-    rows |= {f"maj@{n}": entry for n, entry in (result["majority"] or {}).items()}
-    stopping = (
-        "Sampling stopped at confidence {threshold:g}, after {samples:.1f} samples on average. "
-        "Run without --early-stop to fill the pools for maj@N."
-    )
-    yield "## Accuracy, %"
-    yield table(
-        ["Vote", "Accuracy", "95% interval", "Gain", "95% interval", "pass@N"],
-        [[name, *estimate_cells(entry), percent(entry.get("pass"))] for name, entry in rows.items() if entry],
-    )
-    yield paragraph(
-        result["greedy"] and "Gain is over greedy, paired by problem.",
-        "Ties share the credit." if result["ties"] == "split" else "A tie goes to the answer seen first.",
-        stop and stopping.format(**stop),
-        "With so few problems the intervals can be too narrow." if result["problems"] < 30 else None,
-    )
-
-
-def cost_section(result: Json) -> Iterator[str]:
-    rows = []
-    for key, cost in result["cost"].items():
-        name = f"maj@{key}" if key.isdigit() else "whole file, measured" if key == "total" else key
-        about = "≈" if key.isdigit() and int(key) < result["pool"] else ""
-        tokens = None if cost["tokens"] is None else f"{about}{cost['tokens']:,.0f}"
-        seconds = cost.get("estimated_seconds", cost.get("seconds"))
-        elapsed = None if seconds is None else "≈" * (key != "total") + duration(seconds)
-        rows.append([name, f"{cost['completions']:,}", tokens, elapsed])
-    caveat = "Rows share a batch, so a smaller run on its own may take longer than its share of the time."
-    yield "## Cost"
-    yield table(["Vote", "Completions", "Tokens", "Time"], rows)
-    yield paragraph("≈ is estimated from the share of tokens.", result["settings"] and caveat)
-
-
-def outcome_section(result: Json) -> Iterator[str]:
-    kinds = ", ".join(f"{count} {name}" for name, count in result["stuck"].items())
-    sentences = [f"Stuck: {kinds}."]
-    for name in ("broken", "systematic"):
-        if ids := [str(p["id"]) for p in result["per_problem"] if name in (p["outcome"], p["stuck"])]:
-            sentences.append(f"- {name.capitalize()} ids: {', '.join(ids)}")
-    yield "## The vote against greedy"
-    yield table([name.capitalize() for name in result["outcomes"]], [list(result["outcomes"].values())])
-    yield "\n".join(map(paragraph, sentences))
-
-
-def weighting_section(result: Json) -> Iterator[str]:
-    yield f"## Weighting all {result['pool']} samples by probability, %"
-    rows = [[name.replace("_", ", "), *estimate_cells(entry)] for name, entry in result["weighting"].items()]
-    rows[0][3:] = None, None  # the majority against itself
-    yield table(["Rule", "Accuracy", "95% interval", "vs maj.", "95% interval"], rows)
-
-
-def stopping_section(result: Json) -> Iterator[str]:
-    rows = [
-        [f"{e['threshold']:.2f}", *estimate_cells(e)[:2], f"{e['samples']:.1f}", percent(e["token_share"])]
-        for e in result["stopping"]
-    ]
-    yield "## Early stopping, replayed"
-    yield table(["Confidence", "Accuracy, %", "95% interval", "Mean samples", "Tokens, %"], rows)
-
-
-def agreement_section(result: Json) -> Iterator[str]:
-    yield "## Accuracy by agreement"
-    rows = [[band["share"], band["problems"], percent(band["accuracy"])] for band in result["agreement"]]
-    yield table(["Winner's share", "Problems", "Accuracy, %"], rows)
-
-
-def winners_section(result: Json) -> Iterator[str]:
-    yield "## Winners (there are no gold answers)"
-    rows = []
-    for problem in result["per_problem"]:
-        names = ("tie: " if problem["winners"][1:] else "") + ", ".join(problem["winners"])
-        rows.append([problem["id"], literal(clip(names, 40)) or "no answer", percent(problem["agreement"])])
-    yield table(["Problem", "Winner", "Agreement, %"], rows)
-
-
-def format_report(result: Json) -> str:
-    """The result of `analyze` as Markdown that also reads well in a terminal."""
-    has_votes = result["pool"] > 1
-    sections = {
-        heading_section: True,
-        accuracy_section: result["early_stop"],
-        winners_section: not result["early_stop"],
-        cost_section: result["cost"],
-        outcome_section: result["outcomes"],
-        weighting_section: has_votes and result["weighting"],
-        stopping_section: has_votes and result["stopping"],
-        agreement_section: has_votes and result["agreement"],
-    }
-    return "\n\n".join(block for section, shown in sections.items() if shown for block in section(result))
-
-
-def format_comparison(result: Json) -> str:
-    rows = {"greedy": result["greedy"], "final vote": result["final_vote"]}
-    rows |= {f"maj@{n}": entry for n, entry in (result["majority"] or {}).items()}
-    lines = [f"- {label}: {literal(name)}" for label, name in zip("AB", result["files"], strict=True)]
-    for key, pair in (result["settings"] or {}).items():
-        lines.append("- {}: {} in A, {} in B".format(flag(key), *map(literal, contrast(*pair))))
-    if not result["settings"]:
-        lines.append("- The settings are " + ("not recorded." if result["settings"] is None else "the same."))
-    cells = [
-        [name, percent(e["a"]), percent(e["b"]), percent(e["difference"], "+"), span(e["ci"], "+")]
-        for name, e in rows.items()
-        if e
-    ]
-    heading = f"# B against A on {counted(result['problems'], 'shared problem')}"
-    header = ["Vote", "A, %", "B, %", "B - A", "95% interval"]
-    return "\n\n".join([heading, "\n".join(lines), table(header, cells)])
-
-
-def format_votes(problem: Json) -> str:
-    counts = problem["votes"] | ({"(no answer)": problem["abstained"]} if problem["abstained"] else {})
-    width = max((columns(clip(answer, 24)) for answer in counts), default=0)
-    scale = max([20, *counts.values()])
-    lines = []
-    for answer, count in counts.items():
-        bar, mark = "█" * math.ceil(40 * count / scale), " (gold)" if answer == problem["gold"] else ""
-        lines.append(f"{pad(clip(answer, 24), width)} {bar} {count}{mark}")
-    return "\n".join(lines)
-
-
-def format_completion(completion: Json) -> str:
-    name = "greedy" if completion["sample"] is None else f"sample {completion['sample']}"
-    mark = ", CUT OFF" if completion["finish"] == "length" else ""
-    return f"[{name}{mark}]\n" + textwrap.indent(completion["text"].strip().replace("\r\n", "\n"), "    ")
-
-
-def format_problem(problem: Json) -> str:
-    blocks = [f"# Problem {problem['id']}", problem["question"]]
-    blocks += [f"Gold answer: {problem['gold'] or 'none'}", format_votes(problem)]
-    if greedy := problem["greedy"]:
-        blocks.append(f"## Greedy, which has no vote: {greedy['answer'] or 'no answer'}")
-        blocks.append(format_completion(greedy))
-    groups = defaultdict(list)
-    for completion in problem["completions"]:
-        groups[completion["answer"]].append(format_completion(completion))
-    for answer in [*problem["votes"], None]:
-        if group := groups[answer]:
-            blocks += [f"## {answer or 'No answer'}: {len(group)} of {len(problem['completions'])}", *group]
-    return printable("\n\n".join(blocks))
-
-
-def format_answer(problem: Json) -> str:
-    leaders, samples = problem["winners"], len(problem["completions"])
-    support = f"{max(problem['votes'].values(), default=0)} of {counted(samples, 'vote')}"
-    if problem["tie"]:
-        verdict = f"Tie: {', '.join(leaders)} ({support} each)"
-    elif leaders:
-        verdict = f"Answer: {leaders[0]} ({support})"
-    else:
-        verdict = f"No answer in {counted(samples, 'sample')}. Check --answer-type and --max-tokens."
-    return printable("\n\n".join([verdict, format_votes(problem), format_completion(problem["path"])]))
-
-
-def new_figure(path: str | Path) -> Any:
-    """Also the check, before a long run, that its plot can be made."""
-    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf") or not Path(path).parent.is_dir():
-        raise UserError(f"--plot needs a .png, .svg or .pdf file in a folder that exists, not {path}")
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise missing_extra("--plot", "plot") from None
-    return Figure(figsize=(10, 3.8), dpi=200, layout="constrained")
-
-
-def plot(result: Json, path: str | Path) -> None:
-    """Accuracy against N, and against cost, from the result of `analyze`."""
-    figure, majority, cost = new_figure(path), result["majority"], result["cost"]
-    if not majority:
-        raise UserError("--plot needs gold answers and full pools, without early stopping")
-    ns, problems = [int(n) for n in majority], result["problems"]
-    accuracy, bounds, passes = (
-        100 * np.array([e[key] for e in majority.values()]) for key in ("accuracy", "ci", "pass")
-    )
-    in_tokens = bool(cost and cost["total"]["tokens"])
-    per_sample = cost[str(ns[0])]["tokens"] / ns[0] / problems if in_tokens else 1
-    by_n, by_cost = figure.subplots(1, 2, sharey=True)
-    for axes, xs in ((by_n, ns), (by_cost, np.multiply(ns, per_sample))):
-        axes.plot(xs, accuracy, "o-", color="#0072B2", markersize=4, label="maj@N")
-        axes.fill_between(xs, *bounds.T, color="#0072B2", alpha=0.15, linewidth=0, label="95% interval")
-        if result["greedy"]:
-            axes.axhline(100 * result["greedy"]["accuracy"], color="0.35", linestyle="--", label="greedy")
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(axis="y", alpha=0.25)
-        axes.locator_params(axis="x", integer=True, nbins=6, steps=[1, 2, 5, 10])
-    by_n.plot(ns, passes, "s:", color="#009E73", markersize=4, label="pass@N")
-    for stop, marker in zip(result["stopping"], "v^Ds", strict=True):
-        spent = per_sample * (stop["token_share"] * result["pool"] if in_tokens else stop["samples"])
-        label = f"early stop at {stop['threshold']:.2f}"
-        by_cost.plot(spent, 100 * stop["accuracy"], marker, color="#D55E00", fillstyle="none", label=label)
-    by_n.set(xlabel="Samples in the vote, N", ylabel="Accuracy, %", xlim=(0, None))
-    by_cost.set(xlabel="Generated tokens per problem" if in_tokens else "Samples per problem", xlim=(0, None))
-    handles = {h.get_label(): h for axes in figure.axes for h in axes.get_legend_handles_labels()[0]}
-    figure.legend(handles=handles.values(), loc="outside right center", frameon=False, fontsize="small")
-    part = f"{problems:,} of " if result["unfinished"] else ""
-    extent = part + counted(problems + result["unfinished"], "problem")
-    figure.suptitle(printable(f"{title(result)}, {extent}"), parse_math=False)
-    figure.savefig(path)
+        return clip(cause.strip(), 500)
 
 
 # ======================================================================================
@@ -2616,45 +3648,35 @@ def plot(result: Json, path: str | Path) -> None:
 # ======================================================================================
 
 
-def make_sampler(settings: Settings, runtime: Runtime, problems: Sequence[Problem]) -> Decoder | Server:
-    prompts = [fill_prompt(str(settings.prompt), problem.question) for problem in problems]
-    if settings.base_url:
-        return Server(settings, runtime, prompts)
-    if settings.extra or settings.send_seeds or runtime.api_key_env:
+def prepare(settings: Settings, runtime: Runtime, answer_type: str) -> Settings:
+    """The settings with their prompt filled in. Flags that would be ignored are refused."""
+    if not settings.base_url and (settings.extra or settings.send_seeds or runtime.api_key_env):
         raise UserError("--extra, --send-seeds and --api-key-env need --base-url")
-    return Decoder(settings, runtime, prompts)
+    if settings.base_url and settings.adapter_path:
+        raise UserError("most servers ignore --adapter-path: serve the adapter, and name it with --model")
+    if settings.raw and (settings.system_prompt is not None or settings.chat_template_config):
+        raise UserError("--system-prompt and --chat-template-config need the chat template: leave out --raw")
+    return replace(settings, prompt=resolve_prompt(settings, answer_type))
 
 
-def environment(sampler: Decoder | Server, plan: Plan) -> Json:
+def make_engine(
+    settings: Settings, runtime: Runtime, problems: Sequence[Problem], date: datetime
+) -> Decoder | Server:
+    prompts = [fill_prompt(str(settings.prompt), problem.question) for problem in problems]
+    return (
+        Server(settings, runtime, prompts) if settings.base_url else Decoder(settings, runtime, prompts, date)
+    )
+
+
+def environment(engine: Decoder | Server, plan: Plan) -> Json:
     from importlib.metadata import version
 
     versions = {"self-consistency": __version__}
-    versions |= {name: version(name) for name in ("numpy", *sampler.libraries)}
-    described = {"versions": versions, "device": sampler.device, "batch_size": sampler.batch_size}
-    if isinstance(sampler, Decoder):
-        described["timings"] = sampler.timings(plan.samples)._asdict()
+    versions |= {name: version(name) for name in ("numpy", *engine.libraries)}
+    described = {"versions": versions, "device": engine.device, "batch_size": engine.batch_size}
+    if isinstance(engine, Decoder):
+        described["timings"] = engine.timings(plan.samples)._asdict()
     return described
-
-
-def generate_missing(run: Run, plan: Plan, sampler: Decoder | Server) -> Finished:
-    """Add to a run what it lacks. Early stopping asks for a sample as soon as it is sure to be needed."""
-    problems = range(len(run.problems))[: plan.limit]
-    queue = deque(request for problem in problems for request in missing(run, problem, plan))
-    asked = set(queue)
-    with progress_bar(asked, run) as tick, kept_awake():
-        for request, completion in sampler.generate(queue, tick):
-            run.completions[request] = completion
-            yield request, completion
-            if plan.early_stop:
-                more = missing(run, request.problem, plan)
-                # As a local batch drains, its rows are free and its steps are not. So a problem
-                # that needs over half its pool gets the rest at once, not in many short rounds.
-                draining = isinstance(sampler, Decoder) and len(queue) < sampler.batch_size // 4
-                if draining and more and (more[-1].sample or 0) >= plan.samples / 2:
-                    more = missing(run, request.problem, replace(plan, early_stop=None))
-                more = [request for request in more if request not in asked]
-                asked.update(more)
-                queue.extendleft(reversed(more))
 
 
 @contextmanager
@@ -2680,6 +3702,9 @@ def progress_bar(asked: set[Request], run: Run) -> Iterator[Tick]:
 @contextmanager
 def kept_awake() -> Iterator[None]:
     """A Mac that nobody touches goes to sleep, however busy its GPU is."""
+    import shutil
+    import subprocess
+
     if not (caffeinate := shutil.which("caffeinate")):
         yield
         return
@@ -2688,6 +3713,140 @@ def kept_awake() -> Iterator[None]:
             yield
         finally:
             process.terminate()
+
+
+def generate_missing(
+    run: Run, plan: Plan, engine: Decoder | Server, store: Callable[[Request, Completion], None]
+) -> None:
+    """Draw what a run lacks. Early stopping asks for a sample as soon as it is sure to be needed."""
+    problems = range(len(run.problems))[: plan.limit]
+    queue = deque(request for problem in problems for request in missing(run, problem, plan))
+    asked = set(queue)
+    with progress_bar(asked, run) as tick, kept_awake():
+        for request, completion in engine.generate(queue, tick):
+            store(request, completion)
+            if not plan.early_stop:
+                continue
+            more = missing(run, request.problem, plan)
+            # As a local batch drains, its rows are free and its steps are not. So a problem
+            # that needs over half its pool gets the rest at once, not in many short rounds.
+            draining = isinstance(engine, Decoder) and len(queue) < engine.batch_size // 4
+            more = [request for request in more if request not in asked]
+            if draining and more and (more[-1].sample or 0) >= plan.samples / 2:
+                whole = missing(run, request.problem, replace(plan, early_stop=None))
+                more = [request for request in whole if request not in asked]
+            asked.update(more)
+            queue.extendleft(reversed(more))
+
+
+class Experiment:
+    """What a `run` asks for, and which cache holds it."""
+
+    def __init__(self, settings: Settings, runtime: Runtime, data: Path, layout: Layout) -> None:
+        self.problems, self.answer_type = load_problems(data, layout)
+        self.settings, self.runtime, self.data = prepare(settings, runtime, self.answer_type), runtime, data
+        self.prompt_was_inferred = settings.prompt is None and layout.answer_type is None
+        self.identity = {} if settings.base_url else local_identity(settings)
+        self.probed = False
+
+    def prompt_for(self, run: Run) -> str | None:
+        """Gold answers now read as another type would pick another built-in prompt, so keep the run's."""
+        prompt = (run.settings or {}).get("prompt")
+        built_in = [resolve_prompt(replace(self.settings, prompt=None), name) for name in TYPE_NAMES]
+        same_golds = self.problems[0].gold and run.problems == self.problems[: len(run.problems)]
+        type_was_chosen = same_golds and run.answer_type != self.answer_type
+        return (
+            prompt
+            if self.prompt_was_inferred and prompt in built_in and not type_was_chosen
+            else self.settings.prompt
+        )
+
+    def changed_settings(self, run: Run) -> dict[str, list[object]]:
+        wanted = stored_settings(replace(self.settings, prompt=self.prompt_for(run)), self.answer_type)
+        stored = asdict(Settings()) | (run.settings or {})  # an older cache does not name newer settings
+        changed = differences(stored, wanted)
+        for name in ("model", "adapter_path"):  # one folder has many spellings
+            if (
+                not self.settings.base_url
+                and len({os.path.realpath(str(s[name])) for s in (stored, wanted)}) == 1
+            ):
+                changed.pop(name, None)
+        if len(self.problems) >= len(run.problems):  # then every gold answer is read anew
+            changed.pop("answer_type", None)
+        return changed
+
+    def changed_model(self, run: Run) -> dict[str, list[object]]:
+        if self.settings.base_url and run.identity and not self.probed:
+            prompt = fill_prompt(str(self.settings.prompt), self.problems[0].question)
+            self.identity, self.probed = Server(self.settings, self.runtime, [prompt]).probe(), True
+        return differences(run.identity, self.identity)
+
+    def check_continues(self, run: Run) -> None:
+        """Gold answers do not define the samples, so they may differ."""
+        changes = {flag(name): values for name, values in self.changed_settings(run).items()}
+        for index, (old, new) in enumerate(zip(run.problems, self.problems, strict=False)):
+            if old.question != new.question:
+                changes[f"problem {index}'s question"] = [old.question, new.question]
+        changes |= {f"the model's {part}": values for part, values in self.changed_model(run).items()}
+        if changes:
+            message = f"{run.name} holds another experiment:\n"
+            for name, values in islice(changes.items(), 8):
+                message += "  {}: {} in the cache, {} now\n".format(name, *contrast(values))
+            raise UserError(message + "Undo that, or choose another --out.")
+
+    def default_path(self) -> Path:
+        """The cache in results/ with these settings, first question and model, or else a new name."""
+        stored = stored_settings(self.settings, self.answer_type)
+        model = Path(stored["model"]).name[:80]
+        if self.settings.base_url and self.settings.model == Settings.model:
+            model = urlsplit(stored["base_url"]).netloc
+        middle = re.sub(r"[^\w.-]", "_", f"-{self.data.stem[:40]}-t{stored['temperature']:g}-")
+        taken = sorted(RESULTS.glob(f"*{middle}????????.jsonl"))
+        for path in taken.copy():
+            if not (header := read_opening(path)):
+                taken.remove(path)
+            elif header.problems[0].question == self.problems[0].question:
+                if self.changed_settings(header).keys() - {"prompt"}:  # which later lines can explain
+                    continue
+                run = load(path)
+                if not self.changed_settings(run) and not self.changed_model(run):
+                    return path
+        for attempt in count():
+            digest = hashlib.sha256(
+                json.dumps([stored, self.problems[0].question, attempt]).encode()
+            ).hexdigest()
+            path = RESULTS / (re.sub(r"[^\w.-]", "_", model) + middle + digest[:8] + ".jsonl")
+            if path not in taken:
+                break
+        return path
+
+
+def extend_cache(writer: CacheWriter, experiment: Experiment, plan: Plan, data_name: str) -> None:
+    run, now = writer.run, datetime.now().astimezone()
+    experiment.check_continues(run)
+    settings = replace(experiment.settings, prompt=experiment.prompt_for(run))
+    problems = experiment.problems[: max(plan.limit or 0, len(run.problems))]
+    facts: Json = {"started": now.isoformat(), "data": data_name, "answer_type": experiment.answer_type}
+    has_work = len(run.problems) < len(problems) or len(finished(run, plan)) < (plan.limit or 0)
+    retyped = run.answer_type != experiment.answer_type  # which can move an early stop
+    if not (has_work or experiment.runtime.retime or (retyped and plan.early_stop)):
+        planned = any(old.early_stop == plan.early_stop and old.samples >= plan.samples for old in run.plans)
+        identified = experiment.identity.items() <= run.identity.items()
+        corrected = retyped or run.problems[: len(problems)] != problems
+        overtaken = Path(run.name) in caches_by_last_run()[1:]
+        if corrected or overtaken or not (planned and identified):  # `analyze` must learn of it
+            writer.begin(problems, plan, facts | {"identity": experiment.identity})
+        return
+    tell(f"Data: {data_name}, {counted(plan.limit or 0, 'problem')}. Answer type: {experiment.answer_type}.")
+    tell("First prompt:\n" + textwrap.indent(fill_prompt(str(settings.prompt), problems[0].question), "    "))
+    engine = make_engine(settings, experiment.runtime, problems[: plan.limit], run.started or now)
+    engine.identity = run.identity | experiment.identity | engine.identity
+    experiment.identity = engine.identity  # loading may have fetched a newer revision
+    experiment.check_continues(run)
+    writer.begin(problems, plan, facts | {"identity": engine.identity} | environment(engine, plan))
+    generate_missing(run, plan, engine, partial(writer.add, identity=engine.identity))
+    if isinstance(engine, Server) and sorted(engine.refused) != run.refused:
+        writer.append({"plan": asdict(plan), "refused": sorted(engine.refused)})
 
 
 def generate(
@@ -2699,26 +3858,15 @@ def generate(
     runtime: Runtime = Runtime(),
 ) -> tuple[Run, Plan]:
     """Add what the cache lacks. Returns its contents, and the plan with its limit filled in."""
-    problems, answer_type = load_problems(Path(data), layout)
-    settings = replace(settings, prompt=resolve_prompt(settings, answer_type))
-    stored = stored_settings(settings, answer_type)
-    path = Path(out or default_path(stored, Path(data), problems[0]))
-    chosen = problems[: plan.limit]
-    plan = replace(plan, limit=len(chosen))
+    experiment = Experiment(settings, runtime, Path(data), layout)
+    plan = replace(plan, limit=len(experiment.problems[: plan.limit]))
+    path = Path(out or experiment.default_path())
+    data_name = " ".join(filter(None, (Path(data).name, layout.data_config, layout.data_split)))
+    tell(f"Cache: {path}")
     try:
         with locked(path) as file:
-            writer = CacheWriter(file, path, stored, problems)
-            run = writer.run
-            run.problems += chosen[len(run.problems) :]
-            tell(f"Cache: {path}")
-            if runtime.retime or any(missing(run, problem, plan) for problem in range(len(chosen))):
-                sampler = make_sampler(settings, runtime, chosen)
-                writer.begin(plan, environment(sampler, plan))
-                for request, completion in generate_missing(run, plan, sampler):
-                    writer.add(request, completion)
-                run = load(path)
-            elif not any(old.covers(plan) for old in run.plans):  # so that `analyze` can choose it
-                writer.begin(plan, {})
+            writer = CacheWriter(file, path, stored_settings(experiment.settings, experiment.answer_type))
+            extend_cache(writer, experiment, plan, data_name)
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -2726,7 +3874,7 @@ def generate(
             f"cannot write {path}: {error.strerror or error}. What had finished is kept: "
             "mend that, then run the same command to go on"
         ) from error
-    return run, plan
+    return writer.run, plan
 
 
 def ask(
@@ -2735,18 +3883,18 @@ def ask(
     plan: Plan = Plan(),
     answer_type: str | None = None,
     runtime: Runtime = Runtime(),
-) -> Json:
-    """Vote on one question, with no cache. `path` is a completion that gave the winner."""
+) -> Verdict:
+    """Vote on one question, with no cache."""
     if not question.strip():
         raise UserError("the question is empty")
-    answer_type = Layout(answer_type=answer_type).answer_type or guess_type([question], [])
-    run = Run("the question", answer_type, [Problem(question, None)], has_greedy=False)
-    settings = replace(settings, prompt=resolve_prompt(settings, answer_type))
-    for _ in generate_missing(run, plan, make_sampler(settings, runtime, run.problems)):
-        pass
-    result = inspect(run, 0)
-    best = max(result["completions"], key=lambda c: (c["answer"] in result["winners"], c["finish"] == "stop"))
-    return result | {"path": best}
+    layout = Layout(answer_type=answer_type)
+    problems, answer_type = read_problems([Record("the question", {"question": question})], layout)
+    settings = prepare(settings, runtime, answer_type)
+    run = Run("the question", answer_type, problems, settings=asdict(settings), has_greedy=False)
+    generate_missing(run, plan, make_engine(settings, runtime, problems, datetime.now()), run.add)
+    votes = inspect(run, 0)
+    path = max(votes["completions"], key=lambda c: (c["answer"] in votes["winners"], c["finish"] == "stop"))
+    return {**votes, "path": path}
 
 
 class Parser(argparse.ArgumentParser):
@@ -2781,71 +3929,83 @@ def make_parser() -> Parser:
     run.add_argument("--data", type=Path, default=BUNDLED_PROBLEMS, help="problems (default: 150 of GSM8K)")
     run.add_argument("--out", type=Path, help="the cache (default: in results/, named from the settings)")
     report = command("analyze", "analyse a cache or a plain pool, with no model", Layout, Analysis)
-    report.add_argument("file", type=Path, nargs="?", help="default: the newest in results/")
+    report.add_argument("file", type=Path, nargs="?", help="default: the one in results/ that was last run")
     report.add_argument("--samples", type=int, help="use the first SAMPLES samples of each problem")
     report.add_options(Plan, only=["limit"])
     show = command("show", "one problem's votes and completions", Layout)
     show.add_argument("file", type=Path)
     show.add_argument("problem", type=int, help="its position in the data, from 0")
-    pair = command("compare", "paired differences between two runs", Layout, Analysis)
-    pair.add_argument("files", type=Path, nargs=2, metavar="file")
+    sweep = command("compare", "runs side by side, each paired with the first", Layout, Analysis)
+    sweep.add_argument("file", type=Path)
+    sweep.add_argument("others", type=Path, nargs="+", metavar="file")
     question = command("ask", "vote on one new question", Settings, Runtime)
     question.add_argument("question")
     question.add_options(Plan, Layout, only=["samples", "early_stop", "answer_type"])
     for sampling in (run, question):
         sampling.add_argument("--prompt", type=read_prompt, metavar="FILE", help="text that holds {question}")
-    for reporting in (run, report):
+    for reporting in (run, report, sweep):
         reporting.add_argument("--plot", type=Path, metavar="FILE", help="also draw a .png, .svg or .pdf")
     return parser
 
 
-def read_prompt(name: str) -> str:
-    """The newline that editors add at the end would change what a base model writes next."""
-    return re.sub("\r\n?", "\n", decode(Path(name), Path(name).read_bytes())).rstrip()
-
-
-def newest_result() -> Path:
-    if not (files := [path for path in RESULTS.glob("*.jsonl") if path.stat().st_size]):
+def last_run() -> Path:
+    if not (caches := caches_by_last_run()):
         raise UserError(f"there is no cache in {RESULTS}/: name a file, or start with `run`")
-    newest = max(files, key=lambda path: path.stat().st_mtime)
-    tell(f"Cache: {newest}")
-    return newest
+    tell(f"Cache: {caches[0]}")
+    for other in caches[1:]:
+        tell(f"  run earlier: {other}")
+    return caches[0]
 
 
 Group = TypeVar("Group", bound=Options)
 
 
-def execute(args: argparse.Namespace) -> tuple[Json, Callable[[Json], str]]:
-    """A command's result, and the function that makes text of it."""
+def given(group: type[Group], args: argparse.Namespace) -> Group:
+    return group(**{spec.name: getattr(args, spec.name) for spec in fields(group) if spec.name in args})
 
-    def given(group: type[Group]) -> Group:
-        return group(**{spec.name: getattr(args, spec.name) for spec in fields(group) if spec.name in args})
 
-    layout, analysis = given(Layout), given(Analysis)
-    if args.command == "ask":
-        result = ask(args.question, given(Settings), given(Plan), args.answer_type, given(Runtime))
-        return result, format_answer
-    if args.command == "show":
-        return inspect(load(args.file, layout), args.problem), format_problem
-    if args.command == "compare":
-        return compare(load(args.files[0], layout), load(args.files[1], layout), analysis), format_comparison
-    if args.plot:
-        new_figure(args.plot)
+def run_or_analyze(args: argparse.Namespace, layout: Layout, analysis: Analysis) -> Result:
     if args.command == "analyze":
-        run = load(args.file or newest_result(), layout)
-        result = analyze(run, analysis, best_plan(run, args.samples, args.limit))
+        run = load(args.file or last_run(), layout)
+        plan = best_plan(run, args.samples, args.limit)
     else:
-        vote_sizes(analysis, given(Plan).samples)  # refuse now, not after hours of sampling
-        if args.plot and args.early_stop:
+        plan = given(Plan, args)
+        vote_sizes(analysis, plan.samples)  # refuse now, not after hours of sampling
+        if args.plot and plan.early_stop:
             raise UserError("--plot needs full pools: leave out --early-stop")
-        run, plan = generate(given(Settings), given(Plan), args.data, args.out, layout, given(Runtime))
-        result = analyze(run, analysis, plan)
-    if count := result["identical"]:
+        run, plan = generate(given(Settings, args), plan, args.data, args.out, layout, given(Runtime, args))
+    result = analyze(run, analysis, plan)
+    if result["identical"]:
         tell(
-            f"warning: in {count} of {counted(result['problems'], 'problem')} all samples are identical. "
-            "Unless the replies are very short, check the temperature and any server's seeding."
+            f"warning: in {result['identical']} of {counted(result['problems'], 'problem')} all samples are "
+            "identical. Unless the replies are very short, check the temperature and any server's seeding."
         )
-    return result, format_report
+    return result
+
+
+def execute(args: argparse.Namespace) -> None:
+    def show(result: Value, format_text: Callable[[Value], str]) -> Value:
+        print(json.dumps(result) if args.json else format_text(result), flush=True)
+        return result
+
+    layout, analysis = given(Layout, args), given(Analysis, args)
+    if args.command == "ask":
+        settings, plan, runtime = given(Settings, args), given(Plan, args), given(Runtime, args)
+        show(ask(args.question, settings, plan, args.answer_type, runtime), format_answer)
+        return
+    if args.command == "show":
+        show(inspect(load(args.file, layout), args.problem), format_problem)
+        return
+    if args.plot:
+        check_plot_path(args.plot)
+    result: Result | Comparison
+    if args.command == "compare":
+        others = [load(path, layout) for path in args.others]
+        result = show(compare(load(args.file, layout), others, analysis), format_comparison)
+    else:
+        result = show(run_or_analyze(args, layout, analysis), format_report)
+    if args.plot:
+        plot(result, args.plot)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -2853,11 +4013,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
-        args = make_parser().parse_args(argv)
-        result, format_text = execute(args)
-        print(json.dumps(result) if args.json else format_text(result), flush=True)
-        if getattr(args, "plot", None):
-            plot(result, args.plot)
+        execute(make_parser().parse_args(argv))
         return 0
     except KeyboardInterrupt:
         tell("\nInterrupted. A run keeps what had finished: run the same command again to resume.")

@@ -21,15 +21,15 @@ def write_cache(path: Path, problems: int, samples: int) -> None:
     """Replies of about 750 characters; one in five has no marker, so it is the slow kind to read."""
     chance, settings = random.Random(0), asdict(sc.Settings()) | {"answer_type": "number"}
     with path.open("w+b") as file:
-        writer = sc.CacheWriter(file, path, settings, [])
-        writer.run.problems += [sc.Problem(f"Question {index}", "1") for index in range(problems)]
-        writer.begin(sc.Plan(samples, problems), {})
+        writer = sc.CacheWriter(file, path, settings)
+        questions = [sc.Problem(f"Question {index}", "1") for index in range(problems)]
+        writer.begin(questions, sc.Plan(samples, problems), {})
         for problem in range(problems):
             for sample in [None, *range(samples)]:
                 text = "".join(STEP.format(*chance.sample(range(99), 2)) for _ in range(9))
                 text += "#### " if chance.random() < 0.8 else "So she pays $"
                 text += str(1 if chance.random() < 0.4 else chance.randrange(1000))
-                writer.add(sc.Request(problem, sample), sc.Completion(text, 200, -chance.uniform(20, 90)))
+                writer.add(sc.Request(problem, sample), sc.Completion(text, 200, -chance.uniform(20, 90)), {})
 
 
 def measure(problems: int, samples: int) -> list[str]:

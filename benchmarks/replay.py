@@ -35,7 +35,7 @@ JOBS = {
 class Tokenizer:
     """A token for every four characters, after 30 for the chat template. No token ends a reply."""
 
-    has_chat_template = True
+    has_chat_template, chat_template = True, ""
     eos_token_ids = ()
 
     def encode(self, text: str) -> list[int]:
@@ -83,7 +83,12 @@ class Job(NamedTuple):
         with patch.object(sc, "load_model", return_value=(self.model(), Tokenizer(), 32_768)):
             decoder = Replaying(sc.Settings(), sc.Runtime(batch_size), self.prompts(shipped))
         run = sc.Run("replay", "number", shipped.problems[: self.problems])
-        return lambda: sum(done.tokens or 0 for _, done in sc.generate_missing(run, self.plan, decoder))
+
+        def generate() -> int:
+            sc.generate_missing(run, self.plan, decoder, run.add)
+            return int(sc.total_tokens(run.completions.values()))
+
+        return generate
 
     def ours(self, batch_size: int | None) -> racing.Timed:
         generate = self.prepare(batch_size)

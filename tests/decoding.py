@@ -42,7 +42,7 @@ def assert_matches_mlx_lm(batched, completions):
     from mlx_lm.models import activations, base
 
     folder = batched.settings.model
-    model, tokenizer = load(folder)
+    model, tokenizer = load(folder, adapter_path=batched.settings.adapter_path)
     original = {
         "scaled_dot_product_attention": base.scaled_dot_product_attention,
         "swiglu": activations.swiglu,

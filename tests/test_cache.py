@@ -39,7 +39,7 @@ def test_format_1_opens(cli):
     result = cli("analyze", Path(__file__).with_name("data") / "format-1.jsonl", "--json").json
     assert (result["per_problem"][0]["answers"], result["outcomes"]["rescued"]) == ([None, "5"], 1)
     assert result["cost"]["total"] == {"completions": 3, "tokens": 16, "seconds": 4}
-    untimed = {"wait_seconds": None, "one_at_a_time_seconds": None}
+    untimed = {"wait_seconds": None, "wait_multiple": None, "one_at_a_time_seconds": None}
     assert result["cost"]["1"] == {"completions": 1, "tokens": 6, "estimated_seconds": 1.5} | untimed
 
 
@@ -66,8 +66,8 @@ def test_another_experiment_is_refused_with_the_difference(cli, run_args, jsonl)
     before = CACHE.read_bytes()
     assert "--temperature: 0.7 in the cache, 1.0 now" in cli(*run_args, "--temperature", 1).error
     rows = [json.loads(line) for line in sc.BUNDLED_PROBLEMS.read_text().splitlines()]
-    rows[2]["answer"] = 5
-    assert 'problem 2\'s gold: "70000" in the cache, "5" now' in cli(*run_args, "--data", jsonl(rows)).error
+    rows[2]["question"] = "Another?"
+    assert "problem 2's question" in cli(*run_args, "--data", jsonl(rows)).error
     assert CACHE.read_bytes() == before
 
 

@@ -22,7 +22,9 @@ def script(server):
         def respond(body):
             digit = answers[body["seed"]]
             time.sleep(0.1 * (digit == "9"))
-            return reply(f"Reason {body['seed']}.\n#### {digit}" if digit != "-" else "Hmm.")
+            return reply(
+                f"Reason {body['seed']}.\n#### {digit}" if digit != "-" else "I really cannot work this out."
+            )
 
         server.respond = respond
 
@@ -44,6 +46,12 @@ def test_it_stops_in_sample_order_and_a_plain_run_fills_the_pools(cli, run_args,
     cli(*run)
     assert len(server.requests) == 44
     assert cli("analyze", "cache.jsonl", "--json").json["majority"]["10"]["accuracy"] == 2 / 4
+
+
+def test_a_leader_that_cannot_be_overtaken_stops_a_problem(cli, run_args, server, script):
+    script("1213141111")  # never confident at 0.999, but 5-1 with two to go
+    result = cli(*run_args, "--limit", 1, "--samples", 10, "--early-stop", 0.999, "--json").json
+    assert result["per_problem"][0]["answers"] == list("12131411") and len(server.requests) == 9
 
 
 def test_ask_gives_the_winner_and_one_of_its_paths(cli, server, script):

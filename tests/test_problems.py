@@ -1,37 +1,17 @@
+"""Questions, gold answers and prompts, as `run` puts them to a model."""
+
 import json
 from pathlib import Path
 
 import pytest
+from stand_in import reply
 
 import self_consistency as sc
 
-ROWS = [{"question": "卵は\u2028いくつ?", "answer": "18"}, {"question": "몇 개?", "answer": "3"}]
-LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
-
-def read(content, name="data.json", **layout):
-    if not isinstance(content, str | bytes):
-        content = json.dumps(content, indent=1)
-    data = content.encode() if isinstance(content, str) else content
-    layout = sc.Layout(**layout)
-    return sc.read_problems(sc.read_records(Path(name), data, layout.question_field), layout)
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        LINES,
-        LINES.rstrip(),
-        LINES.encode("utf-8-sig"),
-        LINES.encode("utf-16"),
-        LINES.replace("\n", "\r\n\r\n"),
-        LINES.replace("question", "Question").replace("answer", "ANSWER"),
-        ROWS,
-        {"name": "set", "tags": ["a"], "examples": ROWS},
-    ],
-)
-def test_files_as_people_save_them(content):
-    assert read(content) == ([(row["question"], row["answer"]) for row in ROWS], "number")
+@pytest.fixture
+def read(jsonl):
+    return lambda rows, **layout: sc.load_problems(jsonl(rows), sc.Layout(**layout))
 
 
 @pytest.mark.parametrize(
@@ -42,74 +22,89 @@ def test_files_as_people_save_them(content):
         (0, ("0", "number")),
         (1e-5, ("0.00001", "number")),
         ([39.0], ("39", "number")),
+        ("025", ("25", "number")),
+        ("2,5", ("2.5", "number")),
+        ("9 pears", ("9", "number")),
+        ("9 (apples)", ("9", "number")),
+        ("$9.50 per hour", ("9.5", "number")),
+        ("9個", ("9", "number")),
+        (r"4 + 5 makes $\boxed{9}$.", ("9", "number")),
+        ("4 + 5 makes 9. The answer is 9.", ("9", "number")),
+        ("4 + 5 = 9\n答えは９個です。", ("9", "number")),
+        (r"\frac{1}{2}", ("0.5", "number")),
         (False, ("no", "yesno")),
         ("Yes", ("yes", "yesno")),
-        ("(c)", ("C", "choice")),
+        ("It is odd. The answer is no.", ("no", "yesno")),
+        ("(b)", ("B", "choice")),
         ("Yajo", ("yajo", "text")),
+        ("4 July", ("4 july", "text")),
+        (r"Thus $\boxed{2\sqrt{3}}$.", (r"2\sqrt{3}", "math")),
     ],
 )
-def test_gold_answers(gold, expected):
-    [problem], answer_type = read([{"question": "q", "answer": gold}])
+def test_gold_answers(read, gold, expected):
+    [problem], answer_type = read([{"question": "q (A) (B)", "answer": gold}])
     assert (problem.gold, answer_type) == expected
 
 
 @pytest.mark.parametrize(
-    "choices, gold",
+    "choices, gold, first",
     [
-        (["red", "blue"], "B"),
-        (["red", "blue"], "blue"),
-        (["A)red", "B)blue"], "b"),
-        ([{"label": "1", "text": "red"}, {"label": "2", "text": "blue"}], "2"),
-        ({"label": ["A", "B"], "text": ["red", "blue"]}, "B"),
-        ({"x": "red", "y": "blue"}, "y"),
+        (["red", "blue"], "B", None),
+        (["red", "blue"], "blue", None),
+        (["A)red", "B)blue"], "b", None),
+        ([{"label": "1", "text": "red"}, {"label": "2", "text": "blue"}], "2", None),
+        ({"label": ["A", "B"], "text": ["red", "blue"]}, "B", None),
+        ({"x": "red", "y": "blue"}, "y", None),
+        (["red", "blue"], 1, 0),
+        (["red", "blue"], "2", 1),
     ],
 )
-def test_the_model_sees_the_options_under_letters(choices, gold):
+def test_the_model_sees_the_options_under_letters(read, choices, gold, first):
     row = {"q": {"body": "Look up.", "stem": "Sky?", "choices": choices}, "key": gold}
     fields = {"question_field": "q.body,q.stem", "choices_field": "q.choices", "answer_field": "key"}
-    assert read(json.dumps(row), **fields) == ([("Look up. Sky?\n(A) red\n(B) blue", "B")], "choice")
+    expected = ([("Look up. Sky?\n(A) red\n(B) blue", "B")], "choice")
+    assert read([row], **fields, answer_index=first) == expected
 
 
-def test_a_few_words_that_look_like_another_type_stay_text():
-    rows = [{"question": "q", "answer": gold} for gold in ("yes", "yajo", "aank")]
+def test_a_few_words_that_look_like_another_type_stay_text(read):
+    rows = [{"question": "q", "answer": gold} for gold in ("yes", "yajo", "aank", "3 Musketeers")]
     assert read(rows)[1] == "text"
 
 
-def test_data_may_have_no_gold_answers():
-    assert read([{"question": "1 + 1?", "id": 4}]) == ([("1 + 1?", None)], "number")
-
-
 @pytest.mark.parametrize(
-    "content, message",
+    "row, flags, message",
     [
-        (LINES + '\n{"text": "q", "answer": 1}', r"line 4: .*'question'.*: text, answer"),
-        (ROWS + [{"question": "q"}], r"line 10: .*'answer'.*: question"),
-        ({"examples": ROWS + [{"answer": 1}]}, r"line 11: .*'question'"),
-        ([{"question": "q", "answerKey": "A"}], "'answer'.*answerKey"),
-        (LINES + '{"question": "q", "answer": "n/a"}', "line 3: cannot read the gold answer 'n/a'"),
-        (LINES + '{"question": "q", "answer": [1, 2]}', "line 3: cannot read"),
-        (LINES + '{"question": "q", "answer": NaN}', "line 3: cannot read"),
-        ([{"question": "q", "choices": ["1", "2"], "answer": 1}], "label or text"),
-        ([{"question": {"stem": "q"}, "answer": 1}], "holds stem: set --question-field"),
-        (LINES + '{"question": "q"\n' + LINES, "line 3: .*not valid JSON"),
-        (LINES + "5", "line 3: expected a JSON object"),
-        ("[" * 10**5, "not valid JSON"),
-        (LINES.encode() + b'{"question": "\x93"}', "line 3: .*UTF-8"),
-        ("question,answer\nq,1\n", "CSV"),
-        (b"PAR1\x15\x04", "Parquet"),
-        ("", "is empty"),
-        ("[]", "no problems"),
+        ({"answer": "n/a"}, [], "line 3: cannot read the gold answer 'n/a'"),
+        ({"answer": [1, 2]}, [], "line 3: cannot read"),
+        ({"answer": float("nan")}, [], "line 3: cannot read"),
+        ({"answer": "1.234,50"}, [], "line 3: cannot read"),
+        ({"answer": "and so on " * 30}, ["--answer-type", "text"], "line 3: cannot read"),
+        ({"answer": None, "key": 1}, [], "line 3: the field 'answer' is missing"),
+        ({"question": {"stem": "q"}}, [], "holds stem: set --question-field"),
+        ({"Body": "Once upon a time"}, [], "--question-field Body,question"),
+        ({"context": "Once upon a time"}, [], "--question-field context,question"),
+        ({"options": ["x", "y"]}, [], "--choices-field"),
+        ({"A": "x", "B": "y"}, [], "--choices-field"),
+        ({}, ["--answer-index", 0], "--answer-index needs the options"),
     ],
 )
-def test_bad_files_are_named_with_their_line(content, message):
-    with pytest.raises(sc.UserError, match=message):
-        read(content)
+def test_a_bad_problem_stops_the_run_before_any_request(cli, run_args, server, jsonl, row, flags, message):
+    good = {"question": "q", "answer": 1}
+    assert message in cli(*run_args, "--data", jsonl([good, good, good | row]), *flags).error
+    assert not server.requests and not Path("cache.jsonl").exists()
 
 
-def test_an_overlong_line_is_refused(monkeypatch):
-    monkeypatch.setattr(sc, "MAX_LINE", 20)
-    with pytest.raises(sc.UserError, match="more than 20 characters"):
-        read(LINES)
+@pytest.mark.parametrize("gold, flags", [(1, []), ("1", []), (3, ["--answer-index", 0])])
+def test_a_position_is_never_guessed(cli, run_args, jsonl, gold, flags):
+    data = jsonl([{"question": "q", "choices": ["1", "2", "3"], "answer": gold}])
+    assert "--answer-index" in cli(*run_args, "--data", data, *flags).error
+
+
+def test_the_flags_say_what_becomes_of_other_fields(read):
+    row = {"Body": "Ann has 2.", "Question": "How many?", "options": ["2", "3"], "Answer": 2}
+    [(whole, _)], _ = read([row], question_field="Body,Question", choices_field="")
+    [(bare, _)], _ = read([row], question_field="question", choices_field="")
+    assert (whole, bare) == ("Ann has 2. How many?", "How many?")
 
 
 def test_only_the_question_is_special_in_a_prompt_file(cli, run_args, server, jsonl):
@@ -125,3 +120,28 @@ def test_bad_input_stops_before_any_request(cli, run_args, server, jsonl):
     assert "--choices-field" in cli(*run_args, "--data", jsonl([{"question": "q", "answer": "B"}])).error
     assert "nowhere.jsonl" in cli(*run_args, "--data", "nowhere.jsonl").error
     assert not server.requests and not Path("cache.jsonl").exists()
+
+
+def test_a_run_names_its_data_and_shows_its_first_prompt(cli, run_args, server, jsonl):
+    data = jsonl([{"question": "How many pears?", "answer": "18 pears"}], "fruit.jsonl")
+    _, out, err = cli(*run_args, "--data", data)
+    assert "Data: fruit.jsonl, 1 problem. Answer type: number." in err and "    How many pears?" in err
+    assert "Data: fruit.jsonl. Answer type: number." in " ".join(out.split())
+
+
+@pytest.mark.parametrize(
+    "question, replies, answer",
+    [
+        ("Which city held the 2012 Summer Olympics?", ["In 2012 it was London.\n#### London"], "london"),
+        ("Which city held the 2012 Summer Olympics?", ["London held the games of 2012, as we know."], None),
+        ("Is 57 prime?", ["57 = 3 * 19\n#### No", "No, it is 3 times 19.", "#### 57 is not prime"], "no"),
+        ("How many legs has a spider?", ["#### 8 legs", "#### 8.0", "I count them, and find 8 in all."], "8"),
+        ("What is two and three?", ["Hmm.", "Hmm.", "#### 5"], "5"),
+    ],
+)
+def test_with_no_gold_answers_the_replies_give_the_type(cli, server, jsonl, question, replies, answer):
+    server.respond = lambda body: reply(replies[(len(server.requests) - 1) % len(replies)])
+    asked = cli("ask", question, "--base-url", server.url, "--samples", 3, "--batch-size", 1, "--json").json
+    pool = jsonl([{"question": question, "completions": replies}])
+    assert asked["answer"] == cli("show", pool, 0, "--json").json["answer"] == answer
+    assert "number" not in json.dumps(server.bodies[0]["messages"])

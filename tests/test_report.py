@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -105,24 +106,58 @@ def test_model_text_stays_text(cli, jsonl):
     assert r"b>\|" in cli("analyze", file, "--answer-type", "text").out
 
 
-def test_compare_pairs_problems_by_question(cli, pool):
-    first, second = (
-        pool("1:111", "2:222", "2:121", name="a.jsonl"),
-        pool("1:11111", "1:11111", name="b.jsonl"),
+def test_the_report_says_what_it_knows_of_cut_off_samples(cli, pool, jsonl):
+    unknown = cli("analyze", pool("1:12"))
+    assert "does not say" in " ".join(unknown.out.split()) and "0 were cut off" not in unknown.out
+    rows = [{"question": "q", "answer": 1, "completions": [path("1", 1), path("So", 9, finish="length")]}]
+    _, opening, *_ = cli("analyze", jsonl(rows)).out.split("\n\n")
+    assert opening.startswith("These figures measure the token limit")
+
+
+def test_each_vote_is_paired_with_the_one_before(cli, pool):
+    file = pool(*EVERY_OUTCOME)
+    one, three, five = cli("analyze", file, "--json").json["majority"].values()
+    assert one["step_gain"] is None and five["step_gain"] == pytest.approx(
+        five["accuracy"] - three["accuracy"]
     )
-    second.write_text("".join(reversed(second.read_text().splitlines(keepends=True))))
-    result = cli("compare", first, second, "--json").json
-    assert result["problems"] == 2 and list(result["majority"]) == ["1", "3"]
-    assert result["greedy"] == result["majority"]["3"] == {"a": 0.5, "b": 1, "difference": 0.5, "ci": [0, 1]}
-    second.write_text(second.read_text().replace(': "q', ': "other'))
-    assert "share no" in cli("compare", first, second).error
+    assert five["step_gain_ci"][0] < five["step_gain"] < five["step_gain_ci"][1]
+    headings = [line for line in cli("analyze", file).out.splitlines() if line.startswith("## ")]
+    assert headings[:3] == [
+        "## Accuracy, %",
+        "## The vote against greedy",
+        "## What each larger vote adds, points",
+    ]
 
 
-def test_compare_names_the_settings_that_differ(cli, run_args):
-    cli(*run_args)
-    cli(*run_args, "--out", "hot.jsonl", "--temperature", "1")
-    assert cli("compare", "cache.jsonl", "hot.jsonl", "--json").json["settings"] == {"temperature": [0.7, 1]}
-    assert "--temperature: 0.7 in A, 1.0 in B" in cli("compare", "cache.jsonl", "hot.jsonl").out
+def test_waits_come_from_stored_timings_and_lengths(cli):
+    cache = (Path(__file__).with_name("data") / "format-1.jsonl").read_text()
+    Path("cache.jsonl").write_text(cache)
+    assert "Together" not in cli("analyze", "cache.jsonl").out
+    timings = {"device": "chip", "prefill": 1, "rows": [1, 2], "step": [0.5, 0.75]}
+    line = {"plan": {"samples": 2, "limit": 1, "early_stop": None}, "device": "chip", "timings": timings}
+    Path("cache.jsonl").write_text(cache + json.dumps(line))
+    cost = cli("analyze", "cache.jsonl", "--json").json["cost"]  # of samples with 4 and 8 tokens
+    assert [cost[n]["wait_seconds"] for n in "12"] == [1 + 6 * 0.5, 1 + 4 * 0.75 + 4 * 0.5]
+    assert [cost[n]["one_at_a_time_seconds"] for n in "12"] == [1 + 6 * 0.5, 1 + 12 * 0.5]
+    text = " ".join(cli("analyze", "cache.jsonl").out.split())
+    assert "| 7.0 s | 6.0 s | 1.5x |" in text and "timed on chip" in text and "measured on example" in text
+
+
+def test_retime_adds_timings_and_no_samples(cli, tiny):
+    run = ["run", "--model", tiny(), "--limit", 1, "--samples", 3, "--max-tokens", 4, "--out", "c", "--json"]
+    first, before = cli(*run).json, Path("c").read_text()
+    again = cli(*run, "--retime").json
+    [added] = Path("c").read_text().removeprefix(before).splitlines()
+    assert json.loads(added)["timings"]["rows"] == [1, 2, 3] and again["cost"]["3"]["wait_seconds"] > 0
+    assert again["cost"]["total"] == first["cost"]["total"]
+
+
+def test_from_a_notebook(pool):
+    run = sc.load(pool(*EVERY_OUTCOME))
+    figure = sc.plot(sc.analyze(run), "a.pdf")
+    assert len(repr(run)) < 300 and b"/Type3" not in Path("a.pdf").read_bytes()
+    assert "Data: pool.jsonl. Answer type: number." in figure.get_suptitle()
+    assert sum("early" in text.get_text() for text in figure.legends[0].texts) == 1
 
 
 @pytest.mark.parametrize("name, start", [("a.png", b"\x89PNG"), ("a.svg", b"<?xml"), ("a.PDF", b"%PDF")])
@@ -133,7 +168,7 @@ def test_plot(cli, pool, name, start):
 
 def test_a_plot_that_cannot_be_made_is_refused_before_sampling(cli, run_args, server, monkeypatch):
     assert ".png" in cli(*run_args, "--plot", "cache.jsonl").error
-    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "pip install matplotlib" in cli(*run_args, "--plot", "a.png").error
     assert not server.requests
 

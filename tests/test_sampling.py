@@ -15,36 +15,29 @@ def draw(logits, rows, greedy=False, dtype="float32", **settings):
     return [int(token) for token in tokens], logprobs
 
 
-def mlx_lm_distribution(logits, monkeypatch, temperature, top_p, top_k):
+def mlx_lm_distribution(logits, monkeypatch, temperature, top_p, top_k, min_p):
     """Exact: mlx-lm's own chain, with its last step returning probabilities instead of a draw."""
     import mlx.core as mx
     from mlx_lm import sample_utils
 
     monkeypatch.setattr(sample_utils, "categorical_sampling", lambda x, t: mx.softmax(x / t))
     logits = mx.array(np.float32(logits))
-    sampler = sample_utils.make_sampler(temperature, top_p, top_k=top_k)
+    sampler = sample_utils.make_sampler(temperature, top_p, min_p, top_k=top_k)
     return np.array(sampler(logits - mx.logsumexp(logits)))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize(
-    "temperature, top_p, top_k",
-    [
-        (0.7, 0.95, 0),
-        (1, 0.5, 0),
-        (1, 1, 0),
-        (0.7, 0.2, 0),
-        (3, 0.5, 0),
-        (0.7, 1, 40),
-        (2, 0.9, 7),
-        (1, 1, 2),
-    ],
-)
-def test_same_distribution_as_mlx_lm(monkeypatch, dtype, temperature, top_p, top_k):
+    "temperature, top_p, top_k, min_p",
+    [(0.7, 0.95, 0, 0), (1, 0.5, 0, 0), (1, 1, 0, 0), (0.7, 0.2, 0, 0), (3, 0.5, 0, 0), (0.7, 1, 40, 0),
+     (2, 0.9, 7, 0), (1, 1, 2, 0), (2, 1, 0, 0.05), (0.9, 0.8, 0, 0.01), (1, 0.95, 0, 0.1), (1.5, 0.9, 30, 0.04)],
+)  # fmt: skip
+def test_same_distribution_as_mlx_lm(monkeypatch, dtype, temperature, top_p, top_k, min_p):
+    settings = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
     logits = 2 * np.random.default_rng(0).normal(size=300)
     logits = logits if dtype == "float32" else logits.round()  # as in 16 bits, many tie
-    expected = DRAWS * mlx_lm_distribution(logits, monkeypatch, temperature, top_p, top_k)
-    tokens, logprobs = draw(logits, DRAWS, dtype=dtype, temperature=temperature, top_p=top_p, top_k=top_k)
+    expected = DRAWS * mlx_lm_distribution(logits, monkeypatch, **settings)
+    tokens, logprobs = draw(logits, DRAWS, dtype=dtype, **settings)
     counts = np.bincount(tokens, minlength=300)
     assert not counts[expected == 0].any()
     assert (np.abs(counts - expected) < 4.5 * np.sqrt(expected) + 2).all()

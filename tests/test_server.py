@@ -1,3 +1,5 @@
+import json
+import resource
 import socket
 import subprocess
 import sys
@@ -6,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from stand_in import by_seed, reply
+from stand_in import StandIn, by_seed, reply
 
 import self_consistency as sc
 
@@ -70,7 +72,7 @@ def test_a_passing_fault_is_retried(cli, run_args, server, fault):
     assert [completion.text for completion in stored().values()] == ["#### 18"] * 2
 
 
-@pytest.mark.parametrize("fault", [(503, {"error": "busy"}), (400, {"error": "busy"}), {"error": "busy"}])
+@pytest.mark.parametrize("fault", [(503, {"error": "busy"}), (401, {"error": "busy"}), {"error": "busy"}])
 def test_a_lasting_fault_stops_the_run_and_keeps_what_finished(cli, run_args, server, fault):
     server.respond = lambda body: by_seed(body) if len(server.requests) <= 6 else fault
     assert "busy" in cli(*run_args, "--batch-size", 1).error
@@ -83,6 +85,9 @@ def test_a_lasting_fault_stops_the_run_and_keeps_what_finished(cli, run_args, se
     "sent, text, answer",
     [
         (reply(None), "", None),
+        (reply("#### 5", "eos"), "#### 5", "5"),
+        (reply([{"type": "text", "text": "#### "}, {"type": "text", "text": "5"}]), "#### 5", "5"),
+        (reply([{"type": "thinking", "thinking": [{"text": "#### 4"}]}]), "<think>#### 4</think>", None),
         (reply(None, "length", reasoning="The answer is 4."), "<think>The answer is 4.", None),
         (reply("#### 5", reasoning_content="Is it 4?"), "<think>Is it 4?</think>#### 5", "5"),
     ],
@@ -91,6 +96,72 @@ def test_null_content_and_reasoning_fields(cli, run_args, server, sent, text, an
     server.respond = lambda body: sent
     assert cli(*run_args, *ONE, "--json").json["per_problem"][0]["answers"] == [answer]
     assert stored()[0, 0].text == text
+
+
+@pytest.mark.parametrize("flags", [[], ["--early-stop", 0.9]])
+@pytest.mark.parametrize("refusal", [(400, {"error": "too long"}), reply(None, "content_filter"), (504, {})])
+def test_a_refused_problem_is_named_and_the_rest_finish(cli, run_args, server, refusal, flags):
+    server.respond = lambda body: refusal if "Janet" in json.dumps(body) else by_seed(body)
+    for _ in range(2):
+        outcome = cli(*run_args, *flags, "--batch-size", 1, "--json")
+        assert "refused problem 0" in outcome.err
+    assert sum("Janet" in json.dumps(body) for body in server.bodies) == 2  # and none is drawn again unasked
+    for result in (outcome.json, cli("analyze", "cache.jsonl", "--json").json):
+        assert (result["problems"], result["unfinished"]) == (2, 1)
+        assert "refused these problems: 0." in result["notes"][1]
+    server.respond = by_seed
+    assert cli(*run_args, *flags, "--json").json["notes"] == []
+
+
+def test_a_server_that_refuses_everything_is_an_error(cli, run_args, server):
+    server.respond = lambda body: (400, {"error": "no such model"})
+    assert "no such model" in cli(*run_args).error
+
+
+def test_by_default_a_reply_may_take_any_time(server):
+    assert sc.Server(sc.Settings(base_url=server.url), sc.Runtime(), ["q"]).client.timeout.read is None
+
+
+def test_a_server_that_wants_max_completion_tokens(cli, run_args, server):
+    complaint = 400, {"error": "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."}
+    server.respond = lambda body: complaint if "max_tokens" in body else by_seed(body)
+    assert cli(*run_args, "--json").json["problems"] == 3
+    assert sum(body.get("max_completion_tokens") == 1024 for body in server.bodies) == 15
+
+
+@pytest.mark.parametrize(
+    "other, answer",
+    [(reply("Hmm.</think>#### 5"), None), (reply("So", "length"), None), (reply("#### 5"), "4")],
+)
+def test_a_cut_off_reply_votes_only_if_the_template_opens_no_thinking(cli, run_args, server, other, answer):
+    server.respond = lambda body: (
+        reply("The answer is 4. But wait", "length") if body["temperature"] else other
+    )
+    assert cli(*run_args, *ONE, "--json").json["per_problem"][0]["answers"] == [answer]
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_request_to_this_machine_takes_no_proxy(cli, run_args, server, monkeypatch, host):
+    with StandIn() as proxy:
+        for name in ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"):
+            monkeypatch.setenv(name, proxy.url.removesuffix("/v1"))
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        assert cli(*run_args, *ONE, "--base-url", server.url.replace("127.0.0.1", host)).status == 0
+    assert len(server.requests) == 2 and not proxy.requests
+
+
+@pytest.mark.parametrize("may_raise", [True, False])
+def test_a_large_batch_works_with_few_open_files(run_args, server, may_raise):
+    def limit():
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (80, hard if may_raise else 80))
+
+    full = threading.Barrier(100 if may_raise else 10)
+    server.respond = lambda body: full.wait(60) >= 0 and by_seed(body)
+    sizes = ["--limit", "1", "--samples", "99", "--batch-size", "100"]
+    subprocess.run([sys.executable, sc.__file__, *run_args, *sizes], preexec_fn=limit, check=True)
+    assert len(stored()) == len(server.requests) == 100
 
 
 def test_raw_requests_stop_at_a_new_question_but_not_inside_think(cli, run_args, server):

@@ -34,11 +34,11 @@ def test_every_vote_of_five(ties):
 def test_maj_and_pass_at_n_match_exhaustive_enumeration(ties):
     ballots = np.array([[1, 1, 2, 2, 3, 0], [2, 2, 2, 1, 1, 0], [0] * 6, [1, 2, 3, 4, 5, 6]])
     analysis = sc.Analysis(trials=20_000, ties=ties)
-    means = sc.replay(ballots, np.ones(ballots.shape), range(1, 6), (), analysis)
+    means = sc.majority_at(ballots, range(1, 6), analysis)
     for n in range(1, 6):
         draws = [list(itertools.permutations(row, n)) for row in ballots.tolist()]
         exact = [np.mean([plain_vote(draw, ties) for draw in row]) for row in draws]
-        assert means["majority", n] == pytest.approx(exact, abs=0.012)
+        assert means[n] == pytest.approx(exact, abs=0.012)
         assert sc.pass_at(ballots, n) == pytest.approx([np.mean([1 in d for d in r]) for r in draws])
 
 
@@ -48,15 +48,45 @@ def test_order_never_changes_a_split_vote_of_the_whole_pool():
     assert (sc.vote(ballots, "split") == sc.vote(random.permuted(ballots, axis=1), "split")).all()
 
 
-def test_the_bootstrap_covers_the_truth_95_times_in_100():
-    random = np.random.default_rng(0)
-    intervals = [sc.interval((random.random(150) < 0.7) * 1.0, 500) for _ in range(600)]
-    assert 0.92 <= np.mean([low <= 0.7 <= high for low, high in intervals]) <= 0.975
+def binomial(n, k, p):
+    return math.comb(n, k) * p**k * (1 - p) ** (n - k)
 
 
-def test_gains_are_paired():
-    baseline = np.array([0.0, 0.5] * 20)
-    assert sc.estimate(baseline + 0.25, baseline, 200)["gain_ci"] == [0.25, 0.25]
+@pytest.mark.parametrize("problems", [10, 30, 150])
+def test_an_accuracy_is_covered_at_any_true_value(problems):
+    """Exactly, over every outcome."""
+    bounds = [sc.interval(1.0 * (np.arange(problems) < right), 2000) for right in range(problems + 1)]
+    for truth in np.linspace(0, 1, 501).tolist():
+        covered = [right for right, (low, high) in enumerate(bounds) if low <= truth <= high]
+        assert sum(binomial(problems, right, truth) for right in covered) >= 0.93
+
+
+@pytest.mark.parametrize("problems", [10, 30, 150])
+@pytest.mark.parametrize(
+    "values, chances",
+    [
+        ([1, 0, -1], [0.02, 0.98, 0]),
+        ([1, 0, -1], [0.24, 0.74, 0.02]),
+        ([1, 0, -1], [0.5, 0, 0.5]),
+        ([1, 0, -1], [0.95, 0.03, 0.02]),
+        ([0.05, -1], [0.97, 0.03]),
+        ([1, 0.9, 0.5, 0], [0.9, 0.06, 0.02, 0.02]),
+    ],
+)
+def test_gains_and_shared_credit_are_covered(problems, values, chances):
+    draws = np.random.default_rng(0).choice(np.array(values, float), (400, problems), p=chances)
+    bounds = np.array([sc.interval(draw, 1000, worst=-1 if min(values) < 0 else 0) for draw in draws])
+    truth = np.dot(values, chances)
+    assert np.mean((bounds[:, 0] <= truth) & (truth <= bounds[:, 1])) >= 0.92
+
+
+def test_intervals_agree_with_exact_ones(cli, pool):
+    perfect = cli("analyze", pool(*["1:1"] * 30), "--json").json
+    assert perfect["greedy"]["ci"] == pytest.approx([0.025 ** (1 / 30), 1], abs=0.01)
+    four_rescued = cli("analyze", pool(*["2:1"] * 4, *["1:1"] * 77, *["2:2"] * 69), "--json").json
+    assert four_rescued["majority"]["1"]["ci"] == pytest.approx([0.457, 0.622], abs=0.006)
+    low, high = four_rescued["majority"]["1"]["gain_ci"]
+    assert -0.02 < low < 0 < high < 0.07  # paired, so far narrower than either accuracy's
 
 
 def test_the_earliest_stops_of_the_beta_rule():
@@ -73,10 +103,11 @@ def test_stopping_points_match_the_definition(threshold):
 def test_replayed_stopping_counts_samples_and_tokens():
     """With the dissent among the first four (4 in 8), it stops at 6-1; otherwise at 4-0."""
     ballots, tokens = np.array([[1] * 7 + [2]]), np.array([[10.0] * 7 + [30.0]])
-    means = sc.replay(ballots, tokens, (), [0.95], sc.Analysis(trials=20_000))
-    assert means["stopped", 0.95] == 1
-    assert means["samples", 0.95] == pytest.approx((4 + 7) / 2, abs=0.05)
-    assert means["tokens", 0.95] == pytest.approx((40 + 90) / 2, abs=0.7)
+    replayed = sc.replay_stopping(ballots, tokens, sc.Analysis(trials=20_000))
+    [credit], [samples], [spent] = replayed[sc.THRESHOLDS.index(0.95)]
+    assert credit == 1
+    assert samples == pytest.approx((4 + 7) / 2, abs=0.05)
+    assert spent == pytest.approx((40 + 90) / 2, abs=0.7)
 
 
 def test_weighted_rules_far_below_the_range_of_exp():

@@ -1,0 +1,142 @@
+"""Files as people save them, and as other tools write them."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+import self_consistency as sc
+
+ROWS = [{"question": '卵は\u2028"いくつ",\nかな;', "answer": "18"}, {"question": "몇 개?", "answer": "3"}]
+PROBLEMS = [(row["question"], row["answer"]) for row in ROWS]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+SHEET = 'question{0}answer\n"卵は\u2028""いくつ"",\nかな;"{0}18\n몇 개?{0}3\n'
+CSV = SHEET.format(",")
+
+
+def read(name, content, **layout):
+    if not isinstance(content, str | bytes):
+        content = json.dumps(content, indent=1)
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return sc.load_problems(Path(name), sc.Layout(**layout))[0]
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.json", LINES),
+        ("a.jsonl", LINES.rstrip()),
+        ("a.jsonl", LINES.encode("utf-8-sig")),
+        ("a.jsonl", LINES.encode("utf-16")),
+        ("a.txt", LINES.replace("\n", "\r\n\r\n")),
+        ("a.jsonl", LINES.replace("question", "Question").replace("answer", "ANSWER")),
+        ("a.json", ROWS),
+        ("a.json", {"name": "set", "tags": ["a"], "examples": ROWS}),
+        ("a.json", json.dumps({"examples": ROWS})),
+        ("a.csv", CSV),
+        ("a.CSV", CSV.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("a.csv", "sep=;\n" + SHEET.format(";")),
+        ("a.csv", "Our questions, 2027\n,\n" + CSV.replace("18\n", "18\n,\n\n") + ",\n"),
+        ("a.csv", CSV.replace("question,answer", '"Question", Answer ,')),
+        ("a.tsv", SHEET.format("\t").encode("utf-16")),
+    ],
+)
+def test_files_as_people_save_them(name, content):
+    assert read(name, content) == PROBLEMS
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("a.jsonl", LINES + '\n{"text": "q", "answer": 1}', r"line 4: .*'question'.*: text, answer"),
+        ("a.json", ROWS + [{"question": "q"}], r"record 3: .*'answer'.*: question"),
+        ("a.json", {"examples": ROWS + [{"answer": 1}]}, r"record 3: .*'question'"),
+        ("a.json", [{"question": "q", "answerKey": "A"}], "'answer'.*answerKey"),
+        ("a.jsonl", LINES + '{"question": "q"\n' + LINES, "line 3: .*not valid JSON"),
+        ("a.json", '[\n{"question": "q"},\n]', "line 3: .*not valid JSON"),
+        ("a.jsonl", LINES + "5", "line 3: expected a JSON object"),
+        ("a.json", "[" * 10**5, "not valid JSON"),
+        ("a.jsonl", LINES.encode() + b'{"question": "\x93"}', "line 3: .*UTF-8"),
+        ("a.txt", CSV, r"line 1: .*\.csv"),
+        ("a.jsonl", "", "is empty"),
+        ("a.json", "[]", "no problems"),
+        ("a.csv", "question,answer\n", "no problems"),
+        ("a.csv", "problem,answer\nq,1\n", "--question-field.*problem,answer"),
+        ("a.csv", CSV + "one, two,3\n", "line 5: it has more cells"),
+        ("a.csv", CSV + '"one,3\nq,4\n', "line 5: its quotation marks"),
+        ("a.csv", CSV + "q,\n", "line 5: the field 'answer' is missing"),
+        ("a.csv", "question;answer\nq;1.234\n", "line 2: '1.234' may be thousands or a decimal"),
+        ("a.csv", "question,answer,Answer\nq,1,2\n", "two columns"),
+        ("a.parquet", b"PAR1\x15\x04", "cannot load a.parquet"),
+    ],
+)
+def test_bad_files_are_named_with_their_line(name, content, message):
+    with pytest.raises(sc.UserError, match=message):
+        read(name, content)
+
+
+def test_a_spreadsheet_can_hold_options_or_completions(cli):
+    sheet = "question;A;B;answer\nSky?;red;blue;1\n"
+    assert read("a.csv", sheet, choices_field="A,B", answer_index=0) == [("Sky?\n(A) red\n(B) blue", "B")]
+    Path("pool.csv").write_text("question;answer;one;two\nHalf of 5?;2,5;#### 2.5;#### 3\n")
+    result = cli("analyze", "pool.csv", "--completions-field", "one,two", "--json").json
+    assert result["majority"]["1"]["accuracy"] == 0.5
+
+
+@pytest.fixture
+def data_set(monkeypatch, tmp_path):
+    """A folder laid out as on the hub, with two configurations."""
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    parts = {"main/train": ROWS[:1], "main/test": ROWS, "other/dev": ROWS[1:]}
+    for name, rows in parts.items():
+        Path("set", name).parent.mkdir(parents=True, exist_ok=True)
+        datasets.Dataset.from_list(rows).to_parquet(f"set/{name}.parquet")
+    configs = [{"config_name": name, "data_dir": name} for name in ("main", "other")]
+    Path("set/README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    return lambda name="set", **layout: sc.load_problems(Path(name), sc.Layout(**layout))[0]
+
+
+def test_parquet_and_data_sets(data_set, cli, run_args):
+    assert data_set("set/main/test.parquet") == data_set(data_config="main") == PROBLEMS
+    assert data_set(data_config="main", data_split="train") == PROBLEMS[:1]
+    assert data_set(data_config="other") == PROBLEMS[1:]
+    run = [*run_args, "--data", "set"]
+    assert "--data-config" in cli(*run).error
+    assert "train, test" in cli(*run, "--data-config", "main", "--data-split", "dev").error
+    assert cli(*run, "--data-config", "main", "--json").json["data"] == "set main"
+
+
+def test_without_the_extra_it_says_what_to_install(cli, run_args, monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    assert "pip install datasets" in cli(*run_args, "--data", "openai/gsm8k").error
+
+
+def test_a_log_of_lm_evaluation_harness(cli):
+    """It was written by lm-eval itself, with two filters, so each problem is there twice."""
+    log = Path(__file__).with_name("data") / "lm-eval-samples.jsonl"
+    fields = ["--question-field", "doc.question", "--answer-field", "target", "--completions-field", "resps"]
+    result = cli("analyze", log, *fields, "--json").json
+    assert (result["problems"], result["pool"]) == (2, 3)
+    assert [problem["gold"] for problem in result["per_problem"]] == ["18", "3"]
+
+
+@pytest.mark.parametrize(
+    "completions",
+    [
+        {"completions": [{"text": "so 1", "finish_reason": "length"}, {"text": "1", "finish_reason": "eos"}]},
+        {"completions": ["so 1", "1"], "finish_reason": ["max_tokens", "stop"]},
+    ],
+)
+def test_a_pools_finish_reason_counts(cli, jsonl, completions):
+    result = cli("analyze", jsonl([{"question": "q", "answer": 1} | completions]), "--json").json
+    assert (result["truncated"], result["per_problem"][0]["answers"]) == (1, [None, "1"])
+
+
+def test_one_short_pool_does_not_shorten_the_others(cli, pool):
+    result = cli("analyze", pool("1:11111", "1:1111", "1:11111"), "--json").json
+    assert (result["pool"], result["problems"], result["unfinished"]) == (5, 2, 1)
+    assert "for lack of samples: 1." in result["notes"][0]

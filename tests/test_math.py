@@ -1,0 +1,76 @@
+"""The answer type `math`."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+import self_consistency as sc
+
+
+@pytest.fixture
+def answers(cli, jsonl):
+    def read(gold, *replies):
+        rows = [{"question": "q", "answer": gold, "completions": replies}]
+        rows.append({"question": "r", "answer": r"\sqrt{7}", "completions": ["1"] * len(replies)})
+        result = cli("analyze", jsonl(rows), "--json").json
+        assert result["answer_type"] == "math"
+        return result["per_problem"][0]["answers"]
+
+    return read
+
+
+def boxed(*expressions):
+    return [rf"So \boxed{{{expression}}}." for expression in expressions]
+
+
+@pytest.mark.parametrize(
+    "gold, same, different",
+    [
+        (r"2\sqrt{3}", r"\sqrt{12}", "2"),
+        (r"\frac{1}{2}", "0.5", r"\frac13"),
+        ("x^2+2x+1", "(1+x)^2", "x^2+1"),
+        (r"\left( 3, \frac{\pi}{2} \right)", r"(3,\pi/2)", r"(\frac{\pi}{2},3)"),
+        ("[2,5)", r"\left[2, 5\right)", "[2,5]"),
+        ("1,-2", "-2, 1", "1"),
+        (r"90^\circ", "90", "45"),
+        (r"\text{Evelyn}", "Evelyn", r"\text{Carla}"),
+        ("5", "x = 5", "x = 6"),
+        ("25", "025", "250"),
+        (r"\frac{\sqrt{2^{3}}}{2}", r"\sqrt2", r"\frac{\sqrt{2^{2}}}{2}"),
+    ],
+)
+def test_an_equal_expression_is_right(answers, gold, same, different):
+    assert answers(gold, *boxed(same, different)) == [gold, different]
+
+
+def test_equal_wrong_answers_share_a_vote(answers):
+    assert answers(r"\pi", *boxed(r"\sqrt{8}", r"2\sqrt2", r"\pi")) == [r"\sqrt{8}", r"\sqrt{8}", r"\pi"]
+
+
+@pytest.mark.parametrize(
+    "reply", [r"#### \sqrt{12}", r"The answer is $\sqrt{12}$. Done!", r"Thus the side is \(\sqrt{12}\)."]
+)
+def test_an_answer_needs_no_box(answers, reply):
+    assert answers(r"2\sqrt{3}", reply) == [r"2\sqrt{3}"]
+
+
+def test_a_monstrous_expression_cannot_hang_the_analysis(answers, monkeypatch):
+    monkeypatch.setattr(sc, "MATH_SECONDS", 1)
+    monsters = ["9^{9^{9^{9}}}", "(10^{9})!", "(" * 90 + "1" + ")" * 90 + "+x"]
+    assert answers(r"\pi", *boxed(*monsters, r"\pi")) == [*monsters, r"\pi"]
+
+
+def test_a_reply_is_never_executed(answers):
+    code = "open('ran','w')"
+    replies = [
+        *boxed(code, rf"\text{{{code}}}", rf"\operatorname{{{code}}}(1)", rf"x_{{{code}}}"),
+        f"#### {code}",
+    ]
+    assert r"\pi" not in answers(r"\pi", *replies) and not Path("ran").exists()
+
+
+def test_without_the_extra_nothing_is_sampled(cli, run_args, server, jsonl, monkeypatch):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    data = jsonl([{"question": "q", "answer": r"\sqrt{2}"}])
+    assert "pip install math-verify" in cli(*run_args, "--data", data).error and not server.requests

@@ -1,0 +1,87 @@
+"""The system prompt, template arguments and adapters, locally and through a server."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from decoding import assert_matches_mlx_lm, complete, decoder
+
+import self_consistency as sc
+
+TEMPLATE = "{% for m in messages %}{{ m.role[0] == 's' and 's' or 'in' }}: {{ m.content }} {% endfor %}"
+TEMPLATE += (
+    "{% if enable_thinking is false %}no {% endif %}{% if boom %}{{ raise_exception('no') }}{% endif %}a:"
+)
+
+
+def save_lora(model_folder, folder, seed):
+    from mlx.utils import tree_flatten
+    from mlx_lm import load
+    from mlx_lm.tuner.utils import linear_to_lora_layers
+
+    config = {"num_layers": 2, "lora_parameters": {"rank": 2, "scale": 2.0, "dropout": 0.0}}
+    model, _ = load(model_folder)
+    model.freeze()
+    linear_to_lora_layers(model, config["num_layers"], config["lora_parameters"])
+    sc.mx.random.seed(seed)
+    trained = {
+        name: 0.1 * sc.mx.random.normal(x.shape) for name, x in tree_flatten(model.trainable_parameters())
+    }
+    Path(folder).mkdir(exist_ok=True)
+    sc.mx.save_safetensors(f"{folder}/adapters.safetensors", trained)
+    Path(folder, "adapter_config.json").write_text(json.dumps(config))
+
+
+def test_an_adapter_gives_what_mlx_lm_gives_with_it(model):
+    save_lora(model, "lora", seed=0)
+    adapted = decoder(model, adapter_path="lora", max_tokens=20)
+    completions = complete(adapted)
+    assert adapted.max_waves and completions != complete(decoder(model, max_tokens=20))
+    assert_matches_mlx_lm(adapted, completions)
+
+
+def test_a_cache_knows_its_adapter(cli, tiny):
+    run = [
+        "run",
+        "--model",
+        tiny(),
+        "--limit",
+        1,
+        "--samples",
+        1,
+        "--max-tokens",
+        3,
+        "--json",
+        "--adapter-path",
+    ]
+    assert "lora" in cli(*run, "lora").error
+    save_lora(tiny(), "lora", seed=0)
+    first = cli(*run, "lora").json
+    assert first["model"].endswith("with lora") and cli(*run, "./lora/").json["file"] == first["file"]
+    save_lora(tiny(), "lora", seed=1)
+    assert cli(*run, "lora").json["file"] != first["file"]
+
+
+def test_the_template_gets_the_system_prompt_and_its_arguments(cli, tiny):
+    shutil.copytree(tiny(), "m")
+    Path("m/chat_template.jinja").write_text(TEMPLATE)
+    options = {"system_prompt": "nine", "chat_template_config": {"enable_thinking": False}}
+    batched = decoder("m", prompts=["one"], **options)
+    assert batched.tokenizer.decode(batched.prompts[0]) == "s: nine in: one no a:"
+    assert "template failed" in cli("run", "--model", "m", "--chat-template-config", '{"boom": true}').error
+
+
+def test_a_server_gets_them_and_the_cache_records_them(cli, run_args, server):
+    flags = ["--system-prompt", "Be brief.", "--chat-template-config", '{"enable_thinking": false}']
+    settings = cli(*run_args, *flags, "--min-p", 0.1, "--batch-size", 1, "--json").json["settings"]
+    body = server.bodies[1]
+    assert body["messages"][0] == {"role": "system", "content": settings["system_prompt"]}
+    assert body["chat_template_kwargs"] == settings["chat_template_config"] == {"enable_thinking": False}
+    assert body["min_p"] == settings["min_p"] == 0.1
+    assert "--min-p: 0.1 in the cache, 0.0 now" in cli(*run_args, *flags).error
+
+
+@pytest.mark.parametrize("flags", [["--adapter-path", "lora"], ["--system-prompt", "Hi", "--raw"]])
+def test_a_flag_that_would_be_ignored_is_refused(cli, run_args, server, flags):
+    assert flags[0] in cli(*run_args, *flags).error and not server.requests

@@ -1,0 +1,91 @@
+"""A stated answer is read whole or not at all, and thinking never votes."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import self_consistency as sc
+
+MISREADS = Path(__file__).with_name("data") / "misreads.jsonl"  # model-labelled
+THINKING = [
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|channel>thought\n", "<channel|>"),
+    ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    ("<seed:think>", "</seed:think>"),
+    ("<longcat_think>", "</longcat_think>"),
+    ("<|think:start|>", "<|think:end|>"),
+    ("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+]
+
+
+@pytest.mark.parametrize("line", MISREADS.read_text().splitlines(), ids=lambda x: json.loads(x)["kind"])
+def test_kinds_of_misreading(line):
+    case = json.loads(line)
+    answer = sc.extract_answer(case["text"], case["type"], case["finish"], case["question"])
+    assert answer in case.get("expected", [answer]) and answer not in case.get("never", [])
+
+
+@pytest.mark.parametrize("frame", ["7 + 1 = 8\n#### {}", r"7 + 1 = 8, so \boxed{{{}}}", "The answer is {}."])
+@pytest.mark.parametrize(
+    "stated, expected",
+    [
+        ("3億5000万", "350000000"),
+        ("2万5千", "25000"),
+        ("1만 2000원", "12000"),
+        ("5千米", "5"),
+        ("2.5 Million dollars", "2500000"),
+        ("3 hundred thousand", "300000"),
+        ("٤٢", "42"),
+        ("negative 5", "-5"),
+        (r"90^\circ", "90"),
+        ("12 cm²", "12"),
+        ("18 (9 * 2)", "18"),
+        *[
+            (part, None)
+            for part in (r"5\sqrt2", r"\sqrt{5}", "3√2", "2π", r"\frac{\pi}{2}", r"3\pi/4", "10²")
+        ],
+        *[(part, None) for part in ("3x", "2 + x", "1 - \\sqrt{2}", "5k", "3:30", "(3, 4)", "5 or 6", "5-7")],
+        *[(part, None) for part in ("0,125", "4 hours 48 minutes", "4分之3", "2千500万", "unknown", "seven")],
+    ],
+)
+def test_a_stated_number_is_never_some_of_its_digits(frame, stated, expected):
+    assert sc.extract_answer(frame.format(stated)) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        r"So the side is $2\sqrt{3}$.",
+        "That gives 2^10",
+        "It comes to 7,25 euros.",
+        r"First \boxed{2}. No: \boxed{2\pi}",
+        "She has 4 shelves. The answer cannot be determined.",
+        "She has 4 shelves.\n**Answer:** unknown",
+    ],
+)
+def test_a_reply_that_ends_on_no_number_abstains(text):
+    assert sc.extract_answer(text) is None
+
+
+@pytest.mark.parametrize("question", ["How many million people?", "What is it, in millions?"])
+def test_a_scale_that_the_question_asks_for_is_a_unit(question):
+    assert sc.extract_answer("#### 6 million", question=question) == "6"
+
+
+def test_different_text_answers_stay_different():
+    answers = ["x^2+1", "x+1", "x^3+1", "[2,5)", "(2,5)", "[2,5]", "2,5", r"\frac{x}{2}", "x^{2n}"]
+    assert [sc.extract_answer(rf"\boxed{{{answer}}}", "text") for answer in answers] == answers
+    assert sc.extract_answer("#### x²+1", "text") == "x^2+1"
+
+
+@pytest.mark.parametrize("opens, closes", THINKING)
+def test_drafts_never_vote(opens, closes):
+    draft = "The answer is 3.\nQ: or is it? Well"
+    assert sc.extract_answer(f"{opens}{draft}{closes}She has 4.<|return|>") == "4"
+    assert sc.extract_answer(f"{draft}{closes}She has 4.") == "4"
+    assert sc.extract_answer(opens + draft, finish="length") is None
+    assert sc.before_new_question(opens + draft) == opens + draft
+    assert sc.opened_thinking("assistant\n" + opens) == "<think>"
+    assert sc.opened_thinking(f"assistant\n{opens}{closes}") == ""
