@@ -46,7 +46,7 @@ from datetime import datetime
 from fractions import Fraction
 from functools import cache, partial
 from importlib.util import find_spec
-from itertools import accumulate, chain, count, cycle, islice, pairwise, takewhile
+from itertools import accumulate, chain, cycle, islice, pairwise, takewhile
 from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, NoReturn, TypedDict, TypeVar, cast, final
@@ -239,11 +239,11 @@ def pass_at(ballots: Ints, n: int) -> Floats:
     return np.asarray(1 - all_wrong)
 
 
-def interval(scores: Floats, resamples: int, worst: float = 0, best: float = 1) -> list[float]:
+def interval(scores: Floats, resamples: int, worst: float = 0) -> list[float]:
     """A 95% interval for the mean score, from a Bayesian bootstrap over problems.
 
     Each resample gives the problems random Dirichlet weights. One more problem, with the worst
-    score for the lower bound and the best for the upper, stands for those not seen. On scores
+    score for the lower bound and 1 for the upper, stands for those not seen. On scores
     that are all right or wrong, this is the Clopper-Pearson interval.
     """
     random = np.random.default_rng(1)
@@ -256,7 +256,7 @@ def interval(scores: Floats, resamples: int, worst: float = 0, best: float = 1) 
         total = weights.sum(axis=1) + unseen
         weighted = (weights * values).sum(axis=1)
         lower.append((weighted + unseen * worst) / total)
-        upper.append((weighted + unseen * best) / total)
+        upper.append((weighted + unseen) / total)
     return [float(np.percentile(np.hstack(lower), 2.5)), float(np.percentile(np.hstack(upper), 97.5))]
 
 
@@ -441,21 +441,21 @@ NUMBER = re.compile(
               | \d+
             ) (?:\.\d+)?
           | (?<![\w.])\.\d+ )
-        (?P<exponent>e[-+]?\d\d?\b)?
+        (?P<exponent>[eE][-+]?\d\d?\b)?
         (?: (?:\ (?P<part>\d{{1,9}}))? \ ?/\ ? (?P<divisor>\d{{1,40}}(?:\.\d{{1,40}})?) )?  # 3/4 or 2 1/2
         (?P<scales> (?:\ ?{SCALE} (?:(?<![a-z])\ ?\d(?:,?\d){{0,3}})? ){{0,8}} )            # 1万2000""",
     re.VERBOSE | re.ASCII,
 )
 # What shows that a number is only a part of an answer, as in 2,5 and 3:30 and 2√3 and 2^{10}.
 JOINT = r"(?:[.,:]|分[の之]|분의 ?| or \$?| (?:hours?|feet) (?:and )?)"
-PART_BEFORE = re.compile(rf"(?:\d{JOINT}|(?:[√^]|sqrt|frac|\}}\{{|(?:π|pi) ?/) ?[{{(]?)\Z")
+PART_BEFORE = re.compile(rf"(?:\d{JOINT}|(?:[√^+×]|sqrt|frac|\}}\{{|(?:π|pi|\b[a-z]) ?[-/]) ?[{{($]?)\Z")
 PART_AFTER = re.compile(
-    rf"(?:{JOINT}| to | and | )\d|, -?\d+ ?(?:[,)\]}}]|$)|[abeiknxyzKMB](?![a-zA-Z])|!\}}|_\{{?\d"
-    r"| ?[-/*]? ?(?:[√π^+×]|\\[a-z]|sqrt|pi\b)"
+    rf"(?:{JOINT}| to | and | )\d|, -?\d+ ?(?:[,)\]}}]|$)|[abeiknxyzBEKM](?![a-zA-Z])|!\}}|_\{{?\d"
+    r"| ?[-/*]? ?(?:[√π^+×]|\\(?!n)[a-z]|sqrt|pi\b)"
 )
 UNIT_POWER = re.compile(r"\^(?<=[a-z]\^)\{?[23]\}?")  # the 2 of "m^2"
 # What may stand between a marker and its number: markup, "about", or "x =".
-NUMBER_LEAD = re.compile(r"^(?:[\s*_`\"'<\[({:=≈~]|\$(?![\d.])|(?:about|approximately|Rs\.?) |[a-zA-Z] ?=)*")
+NUMBER_LEAD = re.compile(r"^(?:[\s*_`\"'<\[({:=+≈~]|\$(?![\d.])|(?:about|approximately|Rs\.?) |[a-zA-Z] ?=)*")
 # What follows the first term of a sum, such as " apples + 3" or " =", but not " miles / 1 hour".
 SUM = re.compile(
     r"[^\d=,.;]{0,20}?(?:[-+*×÷]|/(?! ?1 [a-z])|\bx\b|\\times|\\cdot|\\div)[ $(]{0,3}\d|[ %]{0,2}="
@@ -703,7 +703,7 @@ LATEX_NOISE = re.compile(
     r"\\(?:[,;!()\[\]]|(?=[$% ])|q?quad|left|right\b|end\{\w+\*?\})|\^\{\\circ\}|\^\\circ"
 )
 FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.,]{1,40})\}\{([\d.,]{1,40})\}")
-IN_BRACES = r"\{(?:[^{}]|" * 4 + r"[^\s\S]" + r"){0,200}+\}" * 4
+IN_BRACES = r"\{(?:[^{}]|" * 4 + "(?!)" + r"){0,200}+\}" * 4  # nested up to four deep
 # What introduces an answer. Each branch opens with a literal, which lets the search skip ahead.
 STATEMENT = re.compile(
     rf"""(?: \\boxed\ ?(?!\{{\}})(?=(?P<boxed>{IN_BRACES}|\{{))       # a box, or just its opening
@@ -807,10 +807,9 @@ def extract_answer(
     statements = deque(STATEMENT.finditer(reply), maxlen=100)
     for found in reversed(statements):
         if answer := reader.stated(found["boxed"] or found["rest"], question):
-            is_guess = (
-                answer_type == "number" and not cut_off and not re.search("[0-9]", reply[: found.start()])
-            )
-            return worked_out(answer, reply[found.end("rest") :], question) if is_guess else answer
+            if answer_type == "number" and not cut_off and not re.search("[0-9]", reply[: found.start()]):
+                return worked_out(answer, reply[found.end("rest") :], question)
+            return answer
         if found["boxed"] or re.match(r"\W{0,9}[\d\\√π]", found["rest"]):
             return None  # an answer that cannot be read, where the others are only words
     if cut_off:
@@ -903,9 +902,8 @@ def json_lines(path: Path, text: str) -> list[Record]:
 def json_records(path: Path, text: str, question_field: str) -> list[Record]:
     """The objects of JSON Lines, of a JSON array, or of the one array that an object holds."""
     first_line = text.lstrip().partition("\n")[0].rstrip()
-    if not first_line or (
-        first_line.startswith("{") and first_line.endswith("}") and first_line != text.strip()
-    ):
+    line_is_object = first_line.startswith("{") and first_line.endswith("}")
+    if not first_line or (line_is_object and first_line != text.strip()):
         return json_lines(path, text)
     whole = parse_json(text, path)
     if isinstance(whole, dict) and Record("", whole).get(question_field) is None:
@@ -995,9 +993,8 @@ STORY_FIELD = re.compile(
     r"(?i)\W*(?:body|context|passage|paragraph|story|premise|article|background|scenario|table|text|input)s?"
 )
 OPTIONS_FIELD = re.compile(r"(?i)\W*(?:\w*(?:option|choice)s?[_ ]?\w?|endings?\d?|candidates|(?:op)?[a-b])")
-NOT_A_UNIT = re.compile(
-    r"(?i)\b(?:is|are|was|were|not|(?:jan|febr)uary|march|april|may|june|july|august|(?:sept|nov|dec)ember|october)\b"
-)
+MONTHS = "january|february|march|april|may|june|july|august|september|october|november|december"
+NOT_A_UNIT = re.compile(rf"(?i)\b(?:is|are|was|were|not|{MONTHS})\b")
 
 
 def read_options(record: Record, paths: str | None) -> list[tuple[str, str]]:
@@ -1056,14 +1053,17 @@ def read_gold(text: str, answer_type: str, question: str = "") -> str | None:
         return " ".join(re.sub(r"(?<!\\)\$", "", text).split()).removesuffix(".") or None
     text = respell(text).strip()
     if answer_type == "number":  # with a unit, perhaps, but not a date or a sentence
-        text = re.sub(r"^(-?\d+),(\d\d?)$", r"\1.\2", text)
-        return None if len(text.split()) > 5 or NOT_A_UNIT.search(text) else stated_number(text, question)
+        text = re.sub(r"^(-?[\d ]+),(\d\d?)$", r"\1.\2", text)
+        may_be_negative = re.fullmatch(r"\([$\d.,]+\)|[$\d.,]+-", text)  # as accountants write it
+        if may_be_negative or len(text.split()) > 8 or NOT_A_UNIT.search(text):
+            return None
+        return stated_number(text, question)
     if answer_type == "yesno":
         return {"yes": "yes", "true": "yes", "no": "no", "false": "no"}.get(text.lower().strip(QUOTES + "."))
     if answer_type == "choice":
         letter = text.strip(QUOTES + "().").upper()
         return letter if letter in list(LETTERS[:10]) else None
-    return stated_text(text, question) if text.endswith("**") else plain_text(text)
+    return plain_text(text)
 
 
 def read_gold_option(
@@ -1093,8 +1093,10 @@ def infer_type(questions: Sequence[str], golds: Sequence[str]) -> str:
     unread = [gold for gold in golds if read_gold(gold, "number") is None]
     if any(re.search(r"\\[a-zA-Z]{2}|[\w)]\^", respell(gold)) or "\\frac" in gold for gold in unread):
         return "math"
-    # Digits that cannot be read, such as 1.234,5, are a number to correct and no text.
-    if 2 * sum(not re.fullmatch(r"[-$€\d., ]+", gold) for gold in unread) <= len(golds):
+    # Digits that cannot be read, such as "1.234,5" or "She has 9.", are a number to correct and no text.
+    if 2 * sum(
+        not re.fullmatch(r"[-$€\d., ]+|\(\d+\)|(?s:(?=.*\d).*[a-z] .*\.)", gold) for gold in unread
+    ) <= len(golds):
         return "number"
     for answer_type in ("yesno", "choice"):
         if 2 * sum(read_gold(gold, answer_type) is not None for gold in golds) >= len(golds):
@@ -1433,7 +1435,7 @@ def read_pool(path: Path, records: Sequence[Record], layout: Layout) -> Run:
 def read_header(name: str, header: Record) -> Run:
     if (version := header.get("version")) != FORMAT_VERSION:
         raise header.error(
-            f"this cache has format version {version}, and this release reads version "
+            f"this cache has format version {version!r}, and this release reads version "
             f"{FORMAT_VERSION}: upgrade self-consistency"
         )
     answer_type = header.get("settings.answer_type")
@@ -1480,10 +1482,9 @@ def absorb_circumstances(run: Run, line: Json) -> None:
     if run.settings and line.get("answer_type") in (*TYPE_NAMES, FROM_REPLIES):
         run.answer_type = run.settings["answer_type"] = line["answer_type"]
     if timings := line.get("timings"):
-        rows, steps = zip(*zip(timings["rows"], timings["step"], strict=True), strict=True)
-        run.timings = Timings(
-            str(timings["device"]), float(timings["prefill"]), [*map(int, rows)], [*map(float, steps)]
-        )
+        rows, steps = np.array([timings["rows"], timings["step"]], float)
+        prefill = float(timings["prefill"])
+        run.timings = Timings(str(timings["device"]), prefill, rows.astype(int).tolist(), steps.tolist())
 
 
 def read_cache(name: str, records: Sequence[Record]) -> Run:
@@ -1639,15 +1640,17 @@ class CacheWriter:
     """Resumes a locked cache. The file is untouched until there is something to add."""
 
     def __init__(self, file: BinaryIO, path: Path, settings: Json) -> None:
-        self.file, self.device = file, None
+        self.file = file
+        self.device: str | None = None
         file.seek(0)
         if not starts_as_cache(data := file.read()):
             raise UserError(f"{path} is not a cache as this program writes it: choose another --out")
         self.intact = without_torn_line(data)
         header = json.dumps({"format": FORMAT, "version": FORMAT_VERSION, "settings": settings}).encode()
         self.run = read_cache(str(path), json_lines(path, decode(path, self.intact or header)))
-        # What must be written before the first new line.
-        self.opening = b"" if self.intact.endswith(b"\n") else b"\n" if self.intact else header + b"\n"
+        self.opening = b"" if self.intact else header  # what must come before the first new line
+        if not self.intact.endswith(b"\n"):
+            self.opening += b"\n"
 
     def append(self, line: Json) -> None:
         self.file.write(json.dumps(line).encode() + b"\n")
@@ -2100,7 +2103,7 @@ def shared_pools(runs: Sequence[Run]) -> list[Pools]:
 
 
 def conditions(pools: Pools) -> Json:
-    """All that is known to affect a run's figures."""
+    """What is known to affect a run's figures."""
     run = pools.run
     known = asdict(Settings()) | run.settings if run.settings else {}
     known |= {
@@ -2110,7 +2113,7 @@ def conditions(pools: Pools) -> Json:
     }
     if run.devices:
         known["device"] = ", ".join(run.devices)
-    return known | run.identity
+    return known
 
 
 def describe_compared(
@@ -2148,13 +2151,14 @@ def compare(first: Run, others: Run | Sequence[Run], analysis: Analysis = Analys
         own = [] if pools.plan.early_stop else [n for n in ns if n <= pools.plan.samples]
         curves.append(majority_at(pools.ballots, own, analysis))
     differing = differences(*map(conditions, every))
+    if "model" not in differing:
+        differing |= differences(*(pools.run.identity for pools in every))
+    runs = [describe_compared(p, every[0], curve, analysis) for p, curve in zip(every, curves, strict=True)]
     result = Comparison(
         files=[pools.run.name for pools in every],
         problems=len(every[0].ids),
         settings=differing if differing or all(pools.run.settings for pools in every) else None,
-        runs=[
-            describe_compared(p, every[0], curve, analysis) for p, curve in zip(every, curves, strict=True)
-        ],
+        runs=runs,
         greedy=None,
         majority=None,
         final_vote=None,
@@ -2772,6 +2776,15 @@ BLOCK = 128  # tokens in one block of the vocabulary
 NEGLIGIBLE = 2**-24  # a chance below the resolution of a float32 random number
 
 
+@cache
+def fused(function: Callable[..., mx.array]) -> Callable[..., mx.array]:
+    return mx.compile(function, shapeless=True)
+
+
+def exp_below(values: mx.array, peak: mx.array) -> mx.array:
+    return math.e ** (values.astype(mx.float32) - peak)  # on a CPU, power is three times as fast as exp
+
+
 def in_blocks(values: mx.array) -> mx.array:
     """[rows, tokens] to [rows, blocks, BLOCK]. Two short sums keep float32 accurate."""
     if lacking := -values.shape[1] % BLOCK:
@@ -2824,10 +2837,6 @@ class Draw:
         self.halvings = 0  # of the search among 2 ** halvings - 1 proposals
         if self.top_p < 1 and not self.sorts:
             self.halvings = math.ceil(math.log(NEGLIGIBLE, 1 - self.top_p)).bit_length()
-        # On a CPU, power is three times as fast as exp.
-        self.masses = mx.compile(
-            lambda logits, peak: math.e ** (logits.astype(mx.float32) - peak), shapeless=True
-        )
         self.block_weights = block_sums(partial(tempered, min_p=settings.min_p))
         self.block_masses_above = block_sums(lambda masses, level: masses * (masses > level))
 
@@ -2837,7 +2846,7 @@ class Draw:
         A row with no stream is greedy.
         """
         likeliest = logits.argmax(axis=1, keepdims=True)
-        masses = self.masses(logits, pick(logits, likeliest))
+        masses = fused(exp_below)(logits, pick(logits, likeliest))
         totals = in_blocks(masses).sum(axis=2).sum(axis=1, keepdims=True)
         uniforms = np.zeros((len(streams), max(1, 2**self.halvings - 1), 2), np.float32)
         for row, stream in zip(uniforms, streams, strict=True):
@@ -3001,14 +3010,15 @@ def attend_on_cpu(
 ) -> mx.array:
     """For scaled [rows, kv heads, group, head size] queries, of rows that share their prompt."""
 
-    def times_prompt(left: mx.array, right: mx.array) -> mx.array:
-        return (left.swapaxes(0, 2) @ right).swapaxes(0, 2)
+    def flip(array: mx.array) -> mx.array:
+        return array.swapaxes(0, 2)  # so that all rows meet the prompt in one product
 
-    on_prompt = times_prompt(queries, prompt[0].swapaxes(2, 3))
-    scores = mx.concatenate([on_prompt, queries @ keys.swapaxes(2, 3)], axis=3)
-    shares = math.e ** (scores - scores.max(axis=3, keepdims=True))
-    of_prompt, of_own = mx.split(shares, [on_prompt.shape[3]], axis=3)
-    return (times_prompt(of_prompt, prompt[1]) + of_own @ values) / shares.sum(axis=3, keepdims=True)
+    on_prompt = flip(flip(queries) @ prompt[0].swapaxes(2, 3))
+    on_own = queries @ keys.swapaxes(2, 3)
+    peak = mx.maximum(on_prompt.max(axis=3, keepdims=True), on_own.max(axis=3, keepdims=True))
+    of_prompt, of_own = fused(exp_below)(on_prompt, peak), fused(exp_below)(on_own, peak)
+    total = of_prompt.sum(axis=3, keepdims=True) + of_own.sum(axis=3, keepdims=True)
+    return (flip(flip(of_prompt) @ prompt[1]) + of_own @ values) / total
 
 
 def attention(
@@ -3049,8 +3059,8 @@ def rebind_helpers(model: Any) -> None:
         names = vars(sys.modules[type(layer).__module__])
         if names.get("scaled_dot_product_attention") is base.scaled_dot_product_attention:
             names["scaled_dot_product_attention"] = attention
-        if names.get("swiglu") in (activations.swiglu, swiglu_on_cpu):
-            names["swiglu"] = swiglu_on_cpu if mx.default_device() == mx.cpu else activations.swiglu
+        if names.get("swiglu") in (activations.swiglu, fused(swiglu_on_cpu)):
+            names["swiglu"] = fused(swiglu_on_cpu) if mx.default_device() == mx.cpu else activations.swiglu
 
 
 # ---- Memory --------------------------------------------------------------------------
@@ -3255,23 +3265,31 @@ class Scheduler:
 COLON = re.compile("[:：]")
 
 
+def relative_error(logits: mx.array, expected: mx.array) -> mx.array:
+    expected = expected.astype(mx.float32)
+    return ((logits - expected).std(axis=1) / expected.std(axis=1)).max()
+
+
 def batch_agrees(batch: Batch, prompt: list[int]) -> bool:
     """Whether a few steps, of rows that join, are padded and leave, match one plain pass of the model."""
-    tokens = list(islice(cycle(prompt), 24))
-    expected = batch.model(mx.array([tokens]))[0]  # [tokens, vocabulary]
+    model, tokens = batch.model, list(islice(cycle(prompt), 24))
+    expected = model(mx.array([tokens]))[0]  # [tokens, vocabulary]
     for length, rows in ((20, 4), (7, 4), (12, 3)):  # no model has 11 heads, so nothing broadcasts by luck
         row = Row(Request(0, None), None, tokens[:length], steps_left=0)
-        batch.join([row] * rows, prefill(batch.model, tokens[: length - 1]))
-    errors = []
+        batch.join([row] * rows, prefill(model, tokens[: length - 1]))
+    error = mx.array(0.0)
     for step in range(3):
         positions = mx.array([len(row.prompt) - 1 + step for row in batch.rows])
         batch.inputs = mx.array(tokens)[positions]
-        wanted = expected[positions].astype(mx.float32)
-        errors.append(((batch.forward() - wanted).std(axis=1) / wanted.std(axis=1)).max().item())
+        error = mx.maximum(error, relative_error(batch.forward(), expected[positions]))
         batch.keep(list(range(len(batch.rows) - 1)))
-    # GPUs may multiply float32 at the precision of float16.
-    rounding = 16 * max(mx.finfo(expected.dtype).eps, mx.finfo(mx.float16).eps)
-    return not mx.isnan(expected).any().item() and np.max(errors) <= rounding
+    # A GPU may multiply float32 at the precision of float16.
+    if error <= 16 * max(mx.finfo(expected.dtype).eps, mx.finfo(mx.float16).eps):
+        return True
+    # Some models magnify rounding, which mlx-lm's own steps for a single row then show too.
+    caches = prefill(model, tokens[:6])
+    alone = mx.concatenate([model(mx.array([[token]]), cache=caches)[0] for token in tokens[6:]])
+    return bool(error <= 3 * relative_error(alone, expected[6:]))
 
 
 class Decoder:
@@ -3343,14 +3361,14 @@ class Decoder:
         return Row(request, stream, self.prompts[request.problem], self.settings.max_tokens)
 
     def timings(self, samples: int) -> Timings:
-        """Time a middling prompt, and steps from the middle of a usual completion."""
+        """Time a middling prompt, and steps a third of the way into a usual completion."""
         prompt = sorted(self.prompts, key=len)[len(self.prompts) // 2]
         mx.synchronize()
         started = time.perf_counter()
         caches = prefill(self.model, prompt[:-1])
         mx.synchronize()
         prefill_seconds = time.perf_counter() - started
-        filler = islice(cycle(prompt), min(self.settings.max_tokens, USUAL_LENGTH) // 2)
+        filler = islice(cycle(prompt), min(self.settings.max_tokens, USUAL_LENGTH) // 3)
         caches = prefill(self.model, list(filler), caches)
         most = min(samples, self.first_size)
         counts = [rows for rows in (1, 2, 4, 8, 16, 32, 64) if rows < most] + [most]
@@ -3360,13 +3378,13 @@ class Decoder:
     def time_step(self, prefilled: list[Any], rows: int) -> float:
         batch = self.new_batch()
         batch.join([self.new_row(Request(0, sample)) for sample in range(rows)], prefilled)
-        running, ends = batch.step(), list[float]()
-        while len(ends) < 4 or (len(ends) < 16 and ends[-1] - ends[0] < 0.25):
-            queued = batch.step()
-            mx.eval(running)
-            ends.append(time.perf_counter())
-            running = queued
-        return round(float(np.median(np.diff(ends))), 6)
+        mx.eval(batch.step())  # which also allocates
+        started, steps = time.perf_counter(), 0
+        while steps < 4 or (steps < 24 and time.perf_counter() - started < 0.25):
+            batch.step()
+            steps += 1
+        mx.synchronize()
+        return round((time.perf_counter() - started) / steps, 6)
 
     def advance(self, row: Row, token: int, logprob: float) -> Completion | None:
         """Add a token to a row, and give its completion if that ends it."""
@@ -3727,11 +3745,10 @@ def generate_missing(
             store(request, completion)
             if not plan.early_stop:
                 continue
-            more = missing(run, request.problem, plan)
+            more = [request for request in missing(run, request.problem, plan) if request not in asked]
             # As a local batch drains, its rows are free and its steps are not. So a problem
             # that needs over half its pool gets the rest at once, not in many short rounds.
             draining = isinstance(engine, Decoder) and len(queue) < engine.batch_size // 4
-            more = [request for request in more if request not in asked]
             if draining and more and (more[-1].sample or 0) >= plan.samples / 2:
                 whole = missing(run, request.problem, replace(plan, early_stop=None))
                 more = [request for request in whole if request not in asked]
@@ -3739,38 +3756,38 @@ def generate_missing(
             queue.extendleft(reversed(more))
 
 
+# ---- `run` and `ask` -----------------------------------------------------------------
+
+
 class Experiment:
     """What a `run` asks for, and which cache holds it."""
 
     def __init__(self, settings: Settings, runtime: Runtime, data: Path, layout: Layout) -> None:
         self.problems, self.answer_type = load_problems(data, layout)
-        self.settings, self.runtime, self.data = prepare(settings, runtime, self.answer_type), runtime, data
+        self.settings = prepare(settings, runtime, self.answer_type)
+        self.runtime, self.data = runtime, data
+        self.data_name = " ".join(filter(None, (data.name, layout.data_config, layout.data_split)))
         self.prompt_was_inferred = settings.prompt is None and layout.answer_type is None
         self.identity = {} if settings.base_url else local_identity(settings)
         self.probed = False
 
-    def prompt_for(self, run: Run) -> str | None:
+    def settings_for(self, run: Run) -> Settings:
         """Gold answers now read as another type would pick another built-in prompt, so keep the run's."""
         prompt = (run.settings or {}).get("prompt")
         built_in = [resolve_prompt(replace(self.settings, prompt=None), name) for name in TYPE_NAMES]
         same_golds = self.problems[0].gold and run.problems == self.problems[: len(run.problems)]
         type_was_chosen = same_golds and run.answer_type != self.answer_type
-        return (
-            prompt
-            if self.prompt_was_inferred and prompt in built_in and not type_was_chosen
-            else self.settings.prompt
-        )
+        if self.prompt_was_inferred and prompt in built_in and not type_was_chosen:
+            return replace(self.settings, prompt=prompt)
+        return self.settings
 
     def changed_settings(self, run: Run) -> dict[str, list[object]]:
-        wanted = stored_settings(replace(self.settings, prompt=self.prompt_for(run)), self.answer_type)
         stored = asdict(Settings()) | (run.settings or {})  # an older cache does not name newer settings
-        changed = differences(stored, wanted)
-        for name in ("model", "adapter_path"):  # one folder has many spellings
-            if (
-                not self.settings.base_url
-                and len({os.path.realpath(str(s[name])) for s in (stored, wanted)}) == 1
-            ):
-                changed.pop(name, None)
+        changed = differences(stored, stored_settings(self.settings_for(run), self.answer_type))
+        for name in changed.keys() & {"model", "adapter_path"}:  # one folder has many spellings
+            old, new = (os.path.realpath(str(spelling)) for spelling in changed[name])
+            if old == new and not self.settings.base_url:
+                del changed[name]
         if len(self.problems) >= len(run.problems):  # then every gold answer is read anew
             changed.pop("answer_type", None)
         return changed
@@ -3794,59 +3811,66 @@ class Experiment:
                 message += "  {}: {} in the cache, {} now\n".format(name, *contrast(values))
             raise UserError(message + "Undo that, or choose another --out.")
 
+    def continues(self, path: Path) -> bool:
+        opening = read_opening(path)  # which rules out most caches without reading them
+        if not opening or opening.problems[0].question != self.problems[0].question:
+            return False
+        if self.changed_settings(opening).keys() - {"prompt"}:
+            return False
+        run = load(path)
+        return not (self.changed_settings(run) or self.changed_model(run))
+
     def default_path(self) -> Path:
         """The cache in results/ with these settings, first question and model, or else a new name."""
         stored = stored_settings(self.settings, self.answer_type)
         model = Path(stored["model"]).name[:80]
         if self.settings.base_url and self.settings.model == Settings.model:
             model = urlsplit(stored["base_url"]).netloc
+        model = re.sub(r"[^\w.-]", "_", model)
         middle = re.sub(r"[^\w.-]", "_", f"-{self.data.stem[:40]}-t{stored['temperature']:g}-")
-        taken = sorted(RESULTS.glob(f"*{middle}????????.jsonl"))
-        for path in taken.copy():
-            if not (header := read_opening(path)):
-                taken.remove(path)
-            elif header.problems[0].question == self.problems[0].question:
-                if self.changed_settings(header).keys() - {"prompt"}:  # which later lines can explain
-                    continue
-                run = load(path)
-                if not self.changed_settings(run) and not self.changed_model(run):
-                    return path
-        for attempt in count():
-            digest = hashlib.sha256(
-                json.dumps([stored, self.problems[0].question, attempt]).encode()
-            ).hexdigest()
-            path = RESULTS / (re.sub(r"[^\w.-]", "_", model) + middle + digest[:8] + ".jsonl")
-            if path not in taken:
-                break
-        return path
+        for path in sorted(RESULTS.glob(f"*{middle}????????.jsonl"), key=os.path.getmtime, reverse=True):
+            if self.continues(path):
+                return path
+        digest = hashlib.sha256(json.dumps([stored, self.problems[0].question]).encode())
+        while True:
+            path = RESULTS / f"{model}{middle}{digest.hexdigest()[:8]}.jsonl"
+            if not (path.exists() and read_opening(path)):
+                return path
+            digest.update(b"another model of that name")
 
+    def begin(self, writer: CacheWriter, plan: Plan, now: datetime, more: Json) -> None:
+        problems = self.problems[: max(plan.limit or 0, len(writer.run.problems))]
+        facts = {"started": now.isoformat(), "data": self.data_name, "answer_type": self.answer_type}
+        writer.begin(problems, plan, facts | {"identity": self.identity} | more)
 
-def extend_cache(writer: CacheWriter, experiment: Experiment, plan: Plan, data_name: str) -> None:
-    run, now = writer.run, datetime.now().astimezone()
-    experiment.check_continues(run)
-    settings = replace(experiment.settings, prompt=experiment.prompt_for(run))
-    problems = experiment.problems[: max(plan.limit or 0, len(run.problems))]
-    facts: Json = {"started": now.isoformat(), "data": data_name, "answer_type": experiment.answer_type}
-    has_work = len(run.problems) < len(problems) or len(finished(run, plan)) < (plan.limit or 0)
-    retyped = run.answer_type != experiment.answer_type  # which can move an early stop
-    if not (has_work or experiment.runtime.retime or (retyped and plan.early_stop)):
+    def has_news_for(self, run: Run, plan: Plan) -> bool:
+        """Whether `analyze` must learn something from a run that has nothing to draw."""
         planned = any(old.early_stop == plan.early_stop and old.samples >= plan.samples for old in run.plans)
-        identified = experiment.identity.items() <= run.identity.items()
-        corrected = retyped or run.problems[: len(problems)] != problems
-        overtaken = Path(run.name) in caches_by_last_run()[1:]
-        if corrected or overtaken or not (planned and identified):  # `analyze` must learn of it
-            writer.begin(problems, plan, facts | {"identity": experiment.identity})
-        return
-    tell(f"Data: {data_name}, {counted(plan.limit or 0, 'problem')}. Answer type: {experiment.answer_type}.")
-    tell("First prompt:\n" + textwrap.indent(fill_prompt(str(settings.prompt), problems[0].question), "    "))
-    engine = make_engine(settings, experiment.runtime, problems[: plan.limit], run.started or now)
-    engine.identity = run.identity | experiment.identity | engine.identity
-    experiment.identity = engine.identity  # loading may have fetched a newer revision
-    experiment.check_continues(run)
-    writer.begin(problems, plan, facts | {"identity": engine.identity} | environment(engine, plan))
-    generate_missing(run, plan, engine, partial(writer.add, identity=engine.identity))
-    if isinstance(engine, Server) and sorted(engine.refused) != run.refused:
-        writer.append({"plan": asdict(plan), "refused": sorted(engine.refused)})
+        identified = self.identity.items() <= run.identity.items()
+        same_golds = all(old == new for old, new in zip(run.problems, self.problems, strict=False))
+        if not (planned and identified and same_golds and run.answer_type == self.answer_type):
+            return True
+        return Path(run.name) in caches_by_last_run()[1:]
+
+    def extend(self, writer: CacheWriter, plan: Plan) -> None:
+        run, now = writer.run, datetime.now().astimezone()
+        self.check_continues(run)
+        problems = self.problems[: plan.limit]
+        if len(finished(run, plan)) == len(problems) and not self.runtime.retime:
+            if self.has_news_for(run, plan):
+                self.begin(writer, plan, now, {})
+            return
+        settings = self.settings_for(run)
+        tell(f"Data: {self.data_name}, {counted(len(problems), 'problem')}. Answer type: {self.answer_type}.")
+        tell("First prompt:")
+        tell(textwrap.indent(fill_prompt(str(settings.prompt), problems[0].question), "    "))
+        engine = make_engine(settings, self.runtime, problems, run.started or now)
+        self.identity = engine.identity = run.identity | self.identity | engine.identity
+        self.check_continues(run)  # loading may have fetched a newer revision
+        self.begin(writer, plan, now, environment(engine, plan))
+        generate_missing(run, plan, engine, partial(writer.add, identity=engine.identity))
+        if isinstance(engine, Server) and sorted(engine.refused) != run.refused:
+            writer.append({"plan": asdict(plan), "refused": sorted(engine.refused)})
 
 
 def generate(
@@ -3861,12 +3885,11 @@ def generate(
     experiment = Experiment(settings, runtime, Path(data), layout)
     plan = replace(plan, limit=len(experiment.problems[: plan.limit]))
     path = Path(out or experiment.default_path())
-    data_name = " ".join(filter(None, (Path(data).name, layout.data_config, layout.data_split)))
     tell(f"Cache: {path}")
     try:
         with locked(path) as file:
             writer = CacheWriter(file, path, stored_settings(experiment.settings, experiment.answer_type))
-            extend_cache(writer, experiment, plan, data_name)
+            experiment.extend(writer, plan)
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -3895,6 +3918,9 @@ def ask(
     votes = inspect(run, 0)
     path = max(votes["completions"], key=lambda c: (c["answer"] in votes["winners"], c["finish"] == "stop"))
     return {**votes, "path": path}
+
+
+# ---- The command line ----------------------------------------------------------------
 
 
 class Parser(argparse.ArgumentParser):

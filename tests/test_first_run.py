@@ -42,6 +42,17 @@ def test_a_fault_in_the_fast_path_is_caught_and_avoided(model, monkeypatch, caps
     assert_matches_mlx_lm(batched, complete(batched))
 
 
+def test_a_model_that_magnifies_rounding_keeps_the_fast_path(model, monkeypatch, capsys):
+    norm = sc.mx.fast.rms_norm
+
+    def noisy(x, *args):
+        return norm(x, *args) * (1 + 0.2 * sc.mx.random.normal(x.shape, x.dtype))
+
+    sc.mx.random.seed(0)
+    monkeypatch.setattr(sc.mx.fast, "rms_norm", noisy)
+    assert decoder(model).max_waves and not capsys.readouterr().err
+
+
 def test_a_fault_in_every_batch_leaves_one_row_at_a_time(model, monkeypatch, capsys):
     norm = sc.mx.fast.rms_norm
     monkeypatch.setattr(sc.mx.fast, "rms_norm", lambda x, *args: norm(x, *args)[::-1])

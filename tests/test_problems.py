@@ -23,6 +23,8 @@ def read(jsonl):
         (1e-5, ("0.00001", "number")),
         ([39.0], ("39", "number")),
         ("025", ("25", "number")),
+        ("1.2345E+03", ("1234.5", "number")),
+        ("1\xa0234,5", ("1234.5", "number")),
         ("2,5", ("2.5", "number")),
         ("9 pears", ("9", "number")),
         ("9 (apples)", ("9", "number")),
@@ -64,6 +66,12 @@ def test_the_model_sees_the_options_under_letters(read, choices, gold, first):
     fields = {"question_field": "q.body,q.stem", "choices_field": "q.choices", "answer_field": "key"}
     expected = ([("Look up. Sky?\n(A) red\n(B) blue", "B")], "choice")
     assert read([row], **fields, answer_index=first) == expected
+
+
+@pytest.mark.parametrize("gold", ["She has 9 pears.", "1.234,50", "(7)", "7-"])
+def test_gold_answers_that_hold_a_number_never_silently_become_text(read, gold):
+    with pytest.raises(sc.UserError, match="--answer-type"):
+        read([{"question": "q", "answer": gold}])
 
 
 def test_a_few_words_that_look_like_another_type_stay_text(read):

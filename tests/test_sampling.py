@@ -30,7 +30,8 @@ def mlx_lm_distribution(logits, monkeypatch, temperature, top_p, top_k, min_p):
 @pytest.mark.parametrize(
     "temperature, top_p, top_k, min_p",
     [(0.7, 0.95, 0, 0), (1, 0.5, 0, 0), (1, 1, 0, 0), (0.7, 0.2, 0, 0), (3, 0.5, 0, 0), (0.7, 1, 40, 0),
-     (2, 0.9, 7, 0), (1, 1, 2, 0), (2, 1, 0, 0.05), (0.9, 0.8, 0, 0.01), (1, 0.95, 0, 0.1), (1.5, 0.9, 30, 0.04)],
+     (2, 0.9, 7, 0), (1, 1, 2, 0), (2, 1, 0, 0.05),
+     (0.9, 0.8, 0, 0.01), (1, 0.95, 0, 0.1), (1.5, 0.9, 30, 0.04)],
 )  # fmt: skip
 def test_same_distribution_as_mlx_lm(monkeypatch, dtype, temperature, top_p, top_k, min_p):
     settings = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}

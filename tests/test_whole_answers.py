@@ -46,7 +46,21 @@ def test_kinds_of_misreading(line):
             (part, None)
             for part in (r"5\sqrt2", r"\sqrt{5}", "3√2", "2π", r"\frac{\pi}{2}", r"3\pi/4", "10²")
         ],
-        *[(part, None) for part in ("3x", "2 + x", "1 - \\sqrt{2}", "5k", "3:30", "(3, 4)", "5 or 6", "5-7")],
+        *[
+            (part, None)
+            for part in (
+                "3x",
+                "2 + x",
+                "x^2+1",
+                "n-1",
+                "1 - \\sqrt{2}",
+                "5k",
+                "3:30",
+                "(3, 4)",
+                "5 or 6",
+                "5-7",
+            )
+        ],
         *[(part, None) for part in ("0,125", "4 hours 48 minutes", "4分之3", "2千500万", "unknown", "seven")],
     ],
 )
