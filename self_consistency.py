@@ -703,7 +703,7 @@ LATEX_NOISE = re.compile(
     r"\\(?:[,;!()\[\]]|(?=[$% ])|q?quad|left|right\b|end\{\w+\*?\})|\^\{\\circ\}|\^\\circ"
 )
 FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.,]{1,40})\}\{([\d.,]{1,40})\}")
-IN_BRACES = r"\{(?:[^{}]|" * 4 + "(?!)" + r"){0,200}+\}" * 4  # nested up to four deep
+IN_BRACES = r"\{(?:[^{}]|" * 4 + "(?!)" + r"){0,200}\}" * 4  # nested up to four deep
 # What introduces an answer. Each branch opens with a literal, which lets the search skip ahead.
 STATEMENT = re.compile(
     rf"""(?: \\boxed\ ?(?!\{{\}})(?=(?P<boxed>{IN_BRACES}|\{{))       # a box, or just its opening
@@ -2720,10 +2720,8 @@ def load_model(settings: Settings) -> tuple[Any, Any, float]:
     from mlx_lm.utils import dequantize_model, load
 
     try:
-        safe = {"trust_remote_code": False}
-        loaded: Any = load(
-            settings.model, safe, adapter_path=settings.adapter_path, lazy=True, return_config=True
-        )
+        options = {"adapter_path": settings.adapter_path, "lazy": True, "return_config": True}
+        loaded: Any = load(settings.model, {"trust_remote_code": False}, **options)
     except Exception as error:  # the hub, transformers and mlx-lm each raise their own kinds
         raise UserError(
             f"cannot load the model {model_name(asdict(settings), {})}: {' '.join(str(error).split())}\n"
@@ -2748,7 +2746,7 @@ def read_weights(model: Any) -> None:
     for weight in weights(model):
         mx.eval(weight)
     mx.clear_cache()
-    # Only the weights: wiring buffers that come and go has been seen to crash macOS.
+    # Only the weights: wiring buffers that come and go is reported to crash macOS.
     mx.set_wired_limit(sum(weight.nbytes for weight in weights(model)))
 
 
@@ -2831,11 +2829,13 @@ class Draw:
         self.top_p, self.top_k, self.min_p = settings.top_p, settings.top_k, settings.min_p
         self.exponent = mx.array(1 / max(settings.temperature, 1e-30))
         self.all_greedy = settings.temperature == 0
-        # Up to temperature 1, a proposal is in the nucleus with a chance of at least top-p.
-        rarely_rejects = self.top_p == 1 or (settings.temperature <= 1 and self.top_p >= 0.5)
-        self.sorts = self.top_k > 0 or not rarely_rejects
         self.halvings = 0  # of the search among 2 ** halvings - 1 proposals
-        if self.top_p < 1 and not self.sorts:
+        self.method = self.by_rejection
+        if self.top_k:
+            self.method = self.by_sorting
+        elif self.top_p < 1 and (settings.temperature > 1 or self.top_p < 0.5):
+            self.method = self.by_threshold
+        elif self.top_p < 1:  # up to temperature 1, a proposal is accepted with a chance of at least top-p
             self.halvings = math.ceil(math.log(NEGLIGIBLE, 1 - self.top_p)).bit_length()
         self.block_weights = block_sums(partial(tempered, min_p=settings.min_p))
         self.block_masses_above = block_sums(lambda masses, level: masses * (masses > level))
@@ -2852,8 +2852,7 @@ class Draw:
         for row, stream in zip(uniforms, streams, strict=True):
             if stream:
                 stream.random(dtype=np.float32, out=row)
-        method = self.by_sorting if self.sorts else self.by_rejection
-        drawn, valid = method(masses, self.top_p * totals, mx.array(uniforms))
+        drawn, valid = self.method(masses, self.top_p * totals, mx.array(uniforms))
         sampled = mx.array([[stream is not None and not self.all_greedy] for stream in streams])
         tokens = mx.where(sampled & valid, drawn, likeliest)
         logprobs = mx.log(pick(masses, tokens) / totals)
@@ -2866,8 +2865,12 @@ class Draw:
         inside = blocks[mx.arange(len(blocks))[:, None], chosen]  # [rows, proposals, BLOCK]
         return chosen * BLOCK + weighted_index(tempered(inside, self.exponent, self.min_p), uniforms[..., 1:])
 
+    def is_outside(self, level: mx.array, masses: mx.array, nucleus: mx.array) -> mx.array:
+        """Whether the tokens above a mass already fill the nucleus. It costs a pass over the vocabulary."""
+        return self.block_masses_above(masses, level[..., None]).sum(axis=1, keepdims=True) >= nucleus
+
     def by_rejection(self, masses: mx.array, nucleus: mx.array, uniforms: mx.array) -> tuple[mx.array, ...]:
-        """The first proposal whose likelier tokens hold less than the nucleus's mass.
+        """The first proposal that lies in the nucleus.
 
         There are enough proposals that the chance of having none is negligible. The rejected
         ones are the least likely, so a binary search finds them all in a few passes.
@@ -2879,17 +2882,26 @@ class Draw:
         highest_rejected = mx.zeros(nucleus.shape)
         for halving in reversed(range(self.halvings)):
             level = pick(ascending, rejected + (2**halving - 1))
-            ahead = self.block_masses_above(masses, level[..., None]).sum(axis=1, keepdims=True)
-            outside = ahead >= nucleus
+            outside = self.is_outside(level, masses, nucleus)
             rejected += outside * 2**halving
             highest_rejected = mx.where(outside, level, highest_rejected)
         accepted = levels > highest_rejected
         first = accepted.argmax(axis=1, keepdims=True)
         return pick(proposals, first), pick(accepted, first)
 
+    def by_threshold(self, masses: mx.array, nucleus: mx.array, uniforms: mx.array) -> tuple[mx.array, ...]:
+        """Where most proposals would be rejected, find the highest mass outside the nucleus, bit by bit."""
+        bits = mx.zeros(nucleus.shape, mx.uint32)
+        for place in reversed(range(30)):  # floats up to 1 have 30 bits, and order as their bits do
+            trial = bits + 2**place
+            bits = mx.where(self.is_outside(trial.view(mx.float32), masses, nucleus), trial, bits)
+        inside = masses * (masses > bits.view(mx.float32))
+        drawn = self.propose(inside, uniforms)
+        return drawn, pick(inside, drawn) > 0
+
     def by_sorting(self, masses: mx.array, nucleus: mx.array, uniforms: mx.array) -> tuple[mx.array, ...]:
         """The k likeliest tokens lie in the k blocks with the highest peaks, so only those are sorted."""
-        blocks, k = in_blocks(masses), self.top_k or None
+        blocks, k = in_blocks(masses), self.top_k
         best = mx.sort(mx.argsort(-blocks.max(axis=2), axis=1)[:, :k], axis=1)
         candidates = blocks[mx.arange(len(blocks))[:, None], best].flatten(1)
         order = mx.argsort(-candidates, axis=1)[:, :k]
@@ -3037,9 +3049,8 @@ def attention(
     if group <= FUSED_QUERIES or mx.default_device() == mx.cpu:  # one read of the keys serves the group
         queries = queries.reshape(rows, -1, group, head_size)
     mixed = []
-    for wave, q, k, v, visible in zip(
-        cache.waves, mx.split(queries, cache.borders()), keys, values, mask, strict=True
-    ):
+    by_wave = mx.split(queries, cache.borders())
+    for wave, q, k, v, visible in zip(cache.waves, by_wave, keys, values, mask, strict=True):
         if wave.shared_prompt:
             mixed.append(attend_on_cpu(q * scale, k, v, wave.shared_prompt))
         else:
@@ -3461,7 +3472,7 @@ def read_credentials(url: str, key_variable: str | None) -> Credentials:
 
 
 def is_this_machine(url: str) -> bool:
-    """Only an address of this machine can be bound."""
+    """Only an address of this machine can be bound, though macOS does not let all of them be."""
     import socket
 
     host = urlsplit(url).hostname or ""
@@ -3470,7 +3481,7 @@ def is_this_machine(url: str) -> bool:
         with socket.socket(family) as probe:
             probe.bind(address)
         return True
-    return host.endswith("localhost") or host.startswith("127.")
+    return host.endswith(".localhost") or bool(re.fullmatch(r"127\.[\d.]+", host))
 
 
 def connections_allowed(wanted: int) -> int:

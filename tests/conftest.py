@@ -1,4 +1,5 @@
 import json
+import os
 from typing import NamedTuple
 
 import pytest
@@ -7,6 +8,7 @@ from tiny_models import save_tiny_model
 
 import self_consistency as sc
 
+os.environ["MLX_ENABLE_TF32"] = "0"  # so that float32 is float32 on every GPU
 sc.import_mlx()  # before any test imports MLX
 
 

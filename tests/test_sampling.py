@@ -31,7 +31,7 @@ def mlx_lm_distribution(logits, monkeypatch, temperature, top_p, top_k, min_p):
     "temperature, top_p, top_k, min_p",
     [(0.7, 0.95, 0, 0), (1, 0.5, 0, 0), (1, 1, 0, 0), (0.7, 0.2, 0, 0), (3, 0.5, 0, 0), (0.7, 1, 40, 0),
      (2, 0.9, 7, 0), (1, 1, 2, 0), (2, 1, 0, 0.05),
-     (0.9, 0.8, 0, 0.01), (1, 0.95, 0, 0.1), (1.5, 0.9, 30, 0.04)],
+     (0.9, 0.8, 0, 0.01), (1, 0.95, 0, 0.1), (1.5, 0.9, 30, 0.04), (1.2, 0.95, 0, 0.02)],
 )  # fmt: skip
 def test_same_distribution_as_mlx_lm(monkeypatch, dtype, temperature, top_p, top_k, min_p):
     settings = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
@@ -65,7 +65,7 @@ def test_every_request_has_a_stream_of_its_own():
 def test_impossible_tokens_are_never_drawn_from_a_large_vocabulary():
     logits = np.full(151_936, -np.inf)
     logits[[5, 70_000, 151_935]] = 0
-    for settings in ({}, {"top_k": 40}, {"top_p": 1}):
+    for settings in ({}, {"top_k": 40}, {"top_p": 1}, {"temperature": 2}):
         tokens, logprobs = draw(logits, 40, **settings)
         assert set(tokens) == {5, 70_000, 151_935} and logprobs == pytest.approx([np.log(1 / 3)] * 40)
 
