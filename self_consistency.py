@@ -2347,8 +2347,7 @@ def heading_section(result: Result) -> Iterator[str]:
 
 
 def accuracy_section(result: Result) -> Iterator[str]:
-    if not (stop := result["early_stop"]) or stop["replayed"]:
-        stop = None
+    stop = result["early_stop"] if result["early_stopped"] else None
     if not (stop or result["majority"]):
         yield from winners_section(result)
         return
@@ -2359,15 +2358,16 @@ def accuracy_section(result: Result) -> Iterator[str]:
         rows.append(["stopped", *estimate_cells(stop), None])
     for n, entry in (result["majority"] or {}).items():
         rows.append([f"maj@{n}", *estimate_cells(entry), percent(entry["pass"])])
+    last = "pass@N is the chance that any of the N is right, which no vote can beat."
+    if stop:
+        last = f"Sampling stopped at confidence {stop['threshold']:g}, after {stop['samples']:.1f} samples "
+        last += "on average. Run without --early-stop to fill the pools for maj@N."
     yield "## Accuracy, %"
     yield table(["Vote", "Accuracy", "95% interval", "Gain", "95% interval", "pass@N"], rows)
     yield paragraph(
         "Gain is over greedy, paired by problem." if result["greedy"] else None,
         "Ties share the credit." if result["ties"] == "split" else "A tie goes to the answer seen first.",
-        f"Sampling stopped at confidence {stop['threshold']:g}, after {stop['samples']:.1f} samples on "
-        "average. Run without --early-stop to fill the pools for maj@N."
-        if stop
-        else "pass@N is the chance that any of the N is right, which no vote can beat.",
+        last,
     )
 
 
@@ -3697,14 +3697,14 @@ def make_engine(
     )
 
 
-def environment(engine: Decoder | Server, plan: Plan) -> Json:
+def environment(engine: Decoder | Server, largest_pool: int) -> Json:
     from importlib.metadata import version
 
     versions = {"self-consistency": __version__}
     versions |= {name: version(name) for name in ("numpy", *engine.libraries)}
     described = {"versions": versions, "device": engine.device, "batch_size": engine.batch_size}
     if isinstance(engine, Decoder):
-        described["timings"] = engine.timings(plan.samples)._asdict()
+        described["timings"] = engine.timings(largest_pool)._asdict()
     return described
 
 
@@ -3878,7 +3878,8 @@ class Experiment:
         engine = make_engine(settings, self.runtime, problems, run.started or now)
         self.identity = engine.identity = run.identity | self.identity | engine.identity
         self.check_continues(run)  # loading may have fetched a newer revision
-        self.begin(writer, plan, now, environment(engine, plan))
+        largest_pool = max(each.samples for each in (plan, *run.plans))
+        self.begin(writer, plan, now, environment(engine, largest_pool))
         generate_missing(run, plan, engine, partial(writer.add, identity=engine.identity))
         if isinstance(engine, Server) and sorted(engine.refused) != run.refused:
             writer.append({"plan": asdict(plan), "refused": sorted(engine.refused)})

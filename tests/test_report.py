@@ -146,7 +146,8 @@ def test_waits_come_from_stored_timings_and_lengths(cli):
 def test_retime_adds_timings_and_no_samples(cli, tiny):
     run = ["run", "--model", tiny(), "--limit", 1, "--samples", 3, "--max-tokens", 4, "--out", "c", "--json"]
     first, before = cli(*run).json, Path("c").read_text()
-    again = cli(*run, "--retime").json
+    assert cli(*run, "--retime", "--samples", 1).status == 0
+    again = cli(*run).json
     [added] = Path("c").read_text().removeprefix(before).splitlines()
     assert json.loads(added)["timings"]["rows"] == [1, 2, 3] and again["cost"]["3"]["wait_seconds"] > 0
     assert again["cost"]["total"] == first["cost"]["total"]
