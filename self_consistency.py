@@ -427,7 +427,7 @@ def require_extra(feature: str, module: str, extra: str) -> None:
 # ---- Numbers -------------------------------------------------------------------------
 
 SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-SCALES |= {"lakh": 10**5, "crore": 10**7, "百": 100, "백": 100, "千": 10**3, "천": 10**3}
+SCALES |= {"dozen": 12, "lakh": 10**5, "crore": 10**7, "百": 100, "백": 100, "千": 10**3, "천": 10**3}
 SCALES |= dict.fromkeys("万萬만", 10**4) | dict.fromkeys("億亿억", 10**8)
 SCALE = f"(?i:{'|'.join(SCALES)})(?![a-rt-z米克瓦])"  # 千米 is a kilometre
 NUMBER = re.compile(
@@ -447,11 +447,21 @@ NUMBER = re.compile(
     re.VERBOSE | re.ASCII,
 )
 # What shows that a number is only a part of an answer, as in 2,5 and 3:30 and 2√3 and 2^{10}.
-JOINT = r"(?:[.,:]|分[の之]|분의 ?| or \$?| (?:hours?|feet) (?:and )?)"
-PART_BEFORE = re.compile(rf"(?:\d{JOINT}|(?:[√^+×]|sqrt|frac|\}}\{{|(?:π|pi|\b[a-z]) ?[-/]) ?[{{($]?)\Z")
+JOINT = r"(?:[.,:'’–]|分[の之]|時間|小时|분의\ ?|\ or\ \$?|\ (?:hours?|feet)\ (?:and\ )?)"
+PART_BEFORE = re.compile(
+    rf"(?:\d{JOINT}|(?:[√^+×]|sqrt|frac|\}}\{{|\bnot|(?:π|pi|\b[a-z]) ?[-/]) ?[{{($]?)\Z"
+)
 PART_AFTER = re.compile(
-    rf"(?:{JOINT}| to | and | )\d|, -?\d+ ?(?:[,)\]}}]|$)|[abeiknxyzBEKM](?![a-zA-Z])|!\}}|_\{{?\d"
-    r"| ?[-/*]? ?(?:[√π^+×]|\\(?!n)[a-z]|sqrt|pi\b)"
+    rf"""(?:{JOINT}|\ |\(|_\{{?)\d | ,\ -?\d+\ ?(?:[,)\]}}]|$)                  # more digits
+       | (?:\ ?[-/<>]\ ?)?(?![cdghlmps])[a-zBEKM](?![a-zA-Z]) | \ [xyz]\b      # a letter that is no unit
+       | \ ?[-/*]?\ ?(?:[√π^+×]|\\(?!n)[a-z]|sqrt|pi\b) | !\}} | \.\\overline  # mathematics
+       | \ ?(?:[Mm]il(?:l?io|l?iar|l[oó]n|\b)|bn\b|тыс|млн|миллио|[兆割十])    # a scale that is not read""",
+    re.VERBOSE,
+)
+# A unit and then a second amount, as in "3 lb 4 oz", but not "12 cm2" or "60 in 3 days".
+SECOND_AMOUNT = re.compile(
+    r" ?(?![ck]?m[23]\b|(?:as|at|if|in|on|by|for|per|after|over|each|every|with|from|since|because|when) )"
+    r"[^\W\d]{1,9}(?: and| of)? ?\d"
 )
 UNIT_POWER = re.compile(r"\^(?<=[a-z]\^)\{?[23]\}?")  # the 2 of "m^2"
 # What may stand between a marker and its number: markup, "about", or "x =".
@@ -495,7 +505,7 @@ def stated_number(statement: str, question: str) -> str | None:
     if SUM.match(statement, found.end()):  # the answer is the result, not the first term
         _, equals, result = first_sentence(statement).rpartition("=")
         return stated_number(result, question) if equals else None
-    return number_value(found, question)
+    return None if SECOND_AMOUNT.match(statement, found.end()) else number_value(found, question)
 
 
 @cache
@@ -530,11 +540,13 @@ def worked_out(guess: str, working: str, question: str) -> str:
 
 # An option that a question lists, as its letter and its words.
 OPTION = re.compile(r"(?:^|\s|\\n)\(?([A-Za-z])[).:] ?((?:(?!\\n).){0,300})", re.MULTILINE)
-HEDGE = re.compile(r"^(?:(?:most|likely|probably|clearly|definitely|therefore|thus),? )*")
+HEDGE = re.compile(
+    r"^(?:(?:(?:al)?most|likely|probably|perhaps|certainly|clearly|definitely|therefore|thus),? )*"
+)
 STATED_LETTER = re.compile(
     r"""(?:[Oo]ption\ |[Cc]hoice\ )?
         (?: \(([A-Za-z])\)
-          | ([A-Za-z]) (?:[).:,*}\]>"] | \s*$ | \ [-(] | \ (?:because|since|as)\b)
+          | ([A-Za-z]) (?:[).:,*}\]>"] | \s*$ | \ [-(] | \ (?:because|since|as|is|which)\b)
           | ([B-H])\b )                                    # a bare "A" or "I" may be a word
         (?!,?\ (?:or\ |and\ )?(?:\([A-Za-z]\)|[A-H]\b(?!\ [a-z])))  # "(A) or (B)" chooses neither""",
     re.VERBOSE,
@@ -695,7 +707,8 @@ THINKING_CLOSES = re.compile(
 )
 # Other spellings of the same characters: full-width forms, the minus sign, spaces, "½" and "²".
 SPELLINGS = {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
-SPELLINGS |= {ord("−"): "-"} | dict.fromkeys(map(ord, "\xa0\u2009\u202f"), " ")
+SPELLINGS |= {ord("−"): "-", ord("⁻"): "^-", ord("٫"): ".", ord("٬"): ","}
+SPELLINGS |= dict.fromkeys(map(ord, "\xa0\u2009\u202f"), " ")
 SPELLINGS |= {ord(c): " " + unicodedata.normalize("NFKC", c).replace("⁄", "/") for c in "¼½¾⅓⅔⅛"}
 SPELLINGS |= {ord(c): f"^{digit}" for digit, c in enumerate("⁰¹²³⁴⁵⁶⁷⁸⁹")}
 LATEX_WORDS = re.compile(r" ?\\(?:text|textbf|mathrm|mathbf|mbox)\{ ?([^{}]{0,200})\}")
@@ -995,6 +1008,9 @@ STORY_FIELD = re.compile(
 OPTIONS_FIELD = re.compile(r"(?i)\W*(?:\w*(?:option|choice)s?[_ ]?\w?|endings?\d?|candidates|(?:op)?[a-b])")
 MONTHS = "january|february|march|april|may|june|july|august|september|october|november|december"
 NOT_A_UNIT = re.compile(rf"(?i)\b(?:is|are|was|were|not|{MONTHS})\b")
+LATEX = re.compile(r"\\[a-zA-Z]{2}|[\w)]\^")
+# Digits that cannot be read, such as "1.234,5" or "She has 9.", must not make a task text.
+NUMBER_TO_CORRECT = re.compile(r"[-$€\d., ]+|\(\d+\)|(?s:(?=.*\d).*[a-z] .*\.)")
 
 
 def read_options(record: Record, paths: str | None) -> list[tuple[str, str]]:
@@ -1091,12 +1107,10 @@ def infer_type(questions: Sequence[str], golds: Sequence[str]) -> str:
     if not golds:
         return "choice" if all(map(lists_options, questions)) else FROM_REPLIES
     unread = [gold for gold in golds if read_gold(gold, "number") is None]
-    if any(re.search(r"\\[a-zA-Z]{2}|[\w)]\^", respell(gold)) or "\\frac" in gold for gold in unread):
+    if any(LATEX.search(respell(gold)) or "\\frac" in gold for gold in unread):
         return "math"
-    # Digits that cannot be read, such as "1.234,5" or "She has 9.", are a number to correct and no text.
-    if 2 * sum(
-        not re.fullmatch(r"[-$€\d., ]+|\(\d+\)|(?s:(?=.*\d).*[a-z] .*\.)", gold) for gold in unread
-    ) <= len(golds):
+    not_numbers = [gold for gold in unread if not NUMBER_TO_CORRECT.fullmatch(gold)]
+    if 2 * len(not_numbers) <= len(golds):
         return "number"
     for answer_type in ("yesno", "choice"):
         if 2 * sum(read_gold(gold, answer_type) is not None for gold in golds) >= len(golds):

@@ -8,6 +8,15 @@ import pytest
 import self_consistency as sc
 
 MISREADS = Path(__file__).with_name("data") / "misreads.jsonl"  # model-labelled
+UNREADABLE = {
+    "roots and powers": [r"5\sqrt2", r"\sqrt{5}", "3√2", r"1 - \sqrt{2}", "10²", "10⁻³"],
+    "symbols": ["2π", r"\frac{\pi}{2}", r"3\pi/4", "3x", "2r", "2 + x", "x^2+1", "n-1", "5-x", "60/x", "5<x"],
+    "several numbers": ["3:30", "(3, 4)", "5 or 6", "5-7", "3–4 hours", "5 to 7", "3 out of 4", "2(3)"],
+    "two units": ["4 hours 48 minutes", "5 dollars and 20 cents", "3 lb 4 oz", "2h30", "5'3", "2時間30分"],
+    "other notations": ["0,125", "1'234", "4分之3", r"0.\overline{3}"],
+    "other scales": ["5k", "1.2 bn", "2 Millionen", "5 mil", "3 тысячи", "1兆2000億", "3割", "2千500万"],
+    "words": ["unknown", "seven"],
+}
 THINKING = [
     ("<think>", "</think>"),
     ("[THINK]", "[/THINK]"),
@@ -42,26 +51,15 @@ def test_kinds_of_misreading(line):
         (r"90^\circ", "90"),
         ("12 cm²", "12"),
         ("18 (9 * 2)", "18"),
-        *[
-            (part, None)
-            for part in (r"5\sqrt2", r"\sqrt{5}", "3√2", "2π", r"\frac{\pi}{2}", r"3\pi/4", "10²")
-        ],
-        *[
-            (part, None)
-            for part in (
-                "3x",
-                "2 + x",
-                "x^2+1",
-                "n-1",
-                "1 - \\sqrt{2}",
-                "5k",
-                "3:30",
-                "(3, 4)",
-                "5 or 6",
-                "5-7",
-            )
-        ],
-        *[(part, None) for part in ("0,125", "4 hours 48 minutes", "4分之3", "2千500万", "unknown", "seven")],
+        ("3 dozen", "36"),
+        ("١٢٫٥", "12.5"),
+        ("12 cm2", "12"),
+        ("5m", "5"),
+        ("$5/h", "5"),
+        ("5 miles", "5"),
+        ("5 milliamps", "5"),
+        ("60 in 3 days", "60"),
+        *[(stated, None) for kind in UNREADABLE.values() for stated in kind],
     ],
 )
 def test_a_stated_number_is_never_some_of_its_digits(frame, stated, expected):
@@ -75,6 +73,8 @@ def test_a_stated_number_is_never_some_of_its_digits(frame, stated, expected):
         "That gives 2^10",
         "It comes to 7,25 euros.",
         r"First \boxed{2}. No: \boxed{2\pi}",
+        "The answer is not 5.",
+        "So she has 84 - x cards.",
         "She has 4 shelves. The answer cannot be determined.",
         "She has 4 shelves.\n**Answer:** unknown",
     ],
@@ -86,6 +86,11 @@ def test_a_reply_that_ends_on_no_number_abstains(text):
 @pytest.mark.parametrize("question", ["How many million people?", "What is it, in millions?"])
 def test_a_scale_that_the_question_asks_for_is_a_unit(question):
     assert sc.extract_answer("#### 6 million", question=question) == "6"
+
+
+@pytest.mark.parametrize("stated", ["A is right", "A which burns", "almost certainly A", "perhaps A."])
+def test_a_letter_among_words(stated):
+    assert sc.extract_answer(f"Not (B). The answer is {stated}", "choice") == "A"
 
 
 def test_different_text_answers_stay_different():
