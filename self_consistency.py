@@ -461,14 +461,14 @@ PART_AFTER = re.compile(
 # A unit and then a second amount, as in "3 lb 4 oz", but not "12 cm2" or "60 in 3 days".
 SECOND_AMOUNT = re.compile(
     r" ?(?![ck]?m[23]\b|(?:as|at|if|in|on|by|for|per|after|over|each|every|with|from|since|because|when) )"
-    r"[^\W\d]{1,9}(?: and| of)? ?\d"
+    r"[^\W\d]{1,9}(?: and|(?<=out) of)? ?\d"
 )
 UNIT_POWER = re.compile(r"\^(?<=[a-z]\^)\{?[23]\}?")  # the 2 of "m^2"
 # What may stand between a marker and its number: markup, "about", or "x =".
 NUMBER_LEAD = re.compile(r"^(?:[\s*_`\"'<\[({:=+≈~]|\$(?![\d.])|(?:about|approximately|Rs\.?) |[a-zA-Z] ?=)*")
 # What follows the first term of a sum, such as " apples + 3" or " =", but not " miles / 1 hour".
 SUM = re.compile(
-    r"[^\d=,.;]{0,20}?(?:[-+*×÷]|/(?! ?1 [a-z])|\bx\b|\\times|\\cdot|\\div)[ $(]{0,3}\d|[ %]{0,2}="
+    r"[^\d=,.;]{0,20}?(?:[-+*×÷]|/(?! ?1 [a-z])|\bx\b|% of|\\times|\\cdot|\\div)[ $(]{0,3}\d|[ %]{0,2}="
 )
 ASKED_SCALE = re.compile(rf"(?:\b[Ii]n |[Hh]ow many |多少|[何几])({SCALE})")
 
@@ -805,6 +805,11 @@ def without_step_numbers(text: str) -> str:
     return STEP.sub(lambda found: "\n" if int(found[1] or found[2]) in in_sequence else found[0], lines)[1:]
 
 
+def is_complete(statement: re.Match[str]) -> bool:
+    """A phrase needs its box or the end of its sentence: "New" may have been going to be "New York"."""
+    return bool(statement["boxed"] or SENTENCE_END.search(statement.string + " ", statement.start("rest")))
+
+
 def extract_answer(
     text: str, answer_type: str = "number", finish: str | None = "stop", question: str = ""
 ) -> str | None:
@@ -819,6 +824,8 @@ def extract_answer(
         reply = reply[:-100] + UNFINISHED_END.sub("", reply[-100:])
     statements = deque(STATEMENT.finditer(reply), maxlen=100)
     for found in reversed(statements):
+        if cut_off and answer_type in ("text", "math") and not is_complete(found):
+            continue
         if answer := reader.stated(found["boxed"] or found["rest"], question):
             if answer_type == "number" and not cut_off and not re.search("[0-9]", reply[: found.start()]):
                 return worked_out(answer, reply[found.end("rest") :], question)
@@ -1825,9 +1832,8 @@ class Pools:
         self.drawn = sum(map(len, self.samples))
         self.greedy: Floats | None = None  # its credit
         if run.has_greedy and self.has_gold:
-            self.greedy = np.array(
-                [a == b for a, b in zip(self.greedy_answers, self.golds, strict=True)], float
-            )
+            right = [answer == gold for answer, gold in zip(self.greedy_answers, self.golds, strict=True)]
+            self.greedy = np.array(right, float)
 
     def truncated(self) -> int | None:
         finishes = Counter(sample.finish for sample in chain(*self.samples))
@@ -1875,22 +1881,27 @@ def describe_majority(pools: Pools, ns: Sequence[int], analysis: Analysis) -> di
     return described
 
 
-def describe_stopping(pools: Pools, analysis: Analysis) -> list[Stopped]:
-    """A run that really stopped early, or else what stopping would have done at each threshold."""
-    if pools.plan.early_stop:
-        drawn = np.array([len(samples) for samples in pools.samples], float)
-        cases = {pools.plan.early_stop: np.array([vote(pools.ballots, analysis.ties), drawn, drawn * np.nan])}
-    else:
-        cases = dict(zip(THRESHOLDS, replay_stopping(pools.ballots, pools.tokens, analysis), strict=True))
+def describe_real_stop(pools: Pools, credits: Floats, threshold: float, analysis: Analysis) -> Stopped:
+    return {
+        **estimate(credits, pools.greedy, analysis),
+        "threshold": threshold,
+        "samples": pools.drawn / len(pools.ids),
+        "token_share": None,
+        "replayed": False,
+    }
+
+
+def describe_replayed_stops(pools: Pools, analysis: Analysis) -> list[Stopped]:
+    replays = replay_stopping(pools.ballots, pools.tokens, analysis)
     return [
         {
             **estimate(credits, pools.greedy, analysis),
             "threshold": threshold,
             "samples": float(samples.mean()),
             "token_share": none_if_nan(tokens.sum() / (pools.tokens.sum() or math.nan)),
-            "replayed": not pools.plan.early_stop,
+            "replayed": True,
         }
-        for threshold, (credits, samples, tokens) in cases.items()
+        for threshold, (credits, samples, tokens) in zip(THRESHOLDS, replays, strict=True)
     ]
 
 
@@ -2044,11 +2055,11 @@ def analyze(run: Run, analysis: Analysis = Analysis(), plan: Plan | None = None)
         result["outcomes"] = {name: outcomes[name] for name in ("kept", "rescued", "broken", "tied", "stuck")}
         result["stuck"] = {name: stuck[name] for name in ("systematic", "mixed", "scattered")}
     if pools.has_gold and plan.early_stop:
-        [result["early_stop"]] = describe_stopping(pools, analysis)
+        result["early_stop"] = describe_real_stop(pools, credits, plan.early_stop, analysis)
     elif pools.has_gold:
         result["majority"] = describe_majority(pools, ns, analysis)
         result["weighting"] = describe_weighting(pools, credits, analysis)
-        result["stopping"] = stopping = describe_stopping(pools, analysis)
+        result["stopping"] = stopping = describe_replayed_stops(pools, analysis)
         result["early_stop"] = stopping[THRESHOLDS.index(0.95)]
         result["agreement"] = describe_agreement(problems, credits)
     return result
@@ -2120,11 +2131,8 @@ def conditions(pools: Pools) -> Json:
     """What is known to affect a run's figures."""
     run = pools.run
     known = asdict(Settings()) | run.settings if run.settings else {}
-    known |= {
-        "answer_type": run.answer_type,
-        "samples": pools.plan.samples,
-        "early_stop": pools.plan.early_stop,
-    }
+    known["answer_type"] = run.answer_type
+    known |= {"samples": pools.plan.samples, "early_stop": pools.plan.early_stop}
     if run.devices:
         known["device"] = ", ".join(run.devices)
     return known
@@ -2444,9 +2452,8 @@ def steps_section(result: Result) -> Iterator[str]:
     for (smaller, _), (larger, entry) in pairwise((result["majority"] or {}).items()):
         gain = entry["step_gain"] or 0
         per_sample = f"{100 * gain / (int(larger) - int(smaller)):+z.2f}"
-        rows.append(
-            [f"{smaller} to {larger}", percent(gain, "+"), span(entry["step_gain_ci"], "+"), per_sample]
-        )
+        bounds = span(entry["step_gain_ci"], "+")
+        rows.append([f"{smaller} to {larger}", percent(gain, "+"), bounds, per_sample])
     if rows:
         yield "## What each larger vote adds, points"
         yield table(["N", "Gain", "95% interval", "Per added sample"], rows)
@@ -2608,16 +2615,16 @@ def draw_run(result: Result, by_n: Axes, by_cost: Axes) -> tuple[str, bool]:
     accuracy = [entry["accuracy"] for entry in entries]
     lower, upper = zip(*(entry["ci"] for entry in entries), strict=True)
     for axes, xs in ((by_n, ns), (by_cost, ns * per_sample)):
-        axes.plot(xs, accuracy, "o-", color=COLOURS[0], markersize=4, label="maj@N")
+        axes.plot(xs, accuracy, "o-", color=COLOURS[0], label="maj@N")
         axes.fill_between(xs, lower, upper, color=COLOURS[0], alpha=0.15, linewidth=0, label="95% interval")
         if result["greedy"]:
             axes.axhline(result["greedy"]["accuracy"], color="0.35", linestyle="--", label="greedy")
-    by_n.plot(ns, [entry["pass"] for entry in entries], "s:", color=COLOURS[2], markersize=4, label="pass@N")
+    by_n.plot(ns, [entry["pass"] for entry in entries], "s:", color=COLOURS[2], label="pass@N")
     stops = result["stopping"]
     samples = [(stop["token_share"] or 0) * result["pool"] if tokens else stop["samples"] for stop in stops]
     label = f"early stopping,\nconfidence {THRESHOLDS[0]} to {THRESHOLDS[-1]}"
     stopped = [stop["accuracy"] for stop in stops]
-    by_cost.plot(np.multiply(samples, per_sample), stopped, "^-", color=COLOURS[1], markersize=4, label=label)
+    by_cost.plot(np.multiply(samples, per_sample), stopped, "^-", color=COLOURS[1], label=label)
     extent = counted(result["problems"] + result["unfinished"], "problem")
     if result["unfinished"]:
         extent = f"{result['problems']:,} of {extent}"
@@ -2636,14 +2643,8 @@ def draw_comparison(result: Comparison, by_n: Axes, by_cost: Axes) -> tuple[str,
         curve[run["samples"]] = run["vote"]["accuracy"]
         per_sample = (run["tokens"] or 0) / run["samples"] if in_tokens else 1
         for axes, scale in ((by_n, 1), (by_cost, per_sample)):
-            axes.plot(
-                [n * scale for n in curve],
-                list(curve.values()),
-                "o-",
-                color=colour,
-                markersize=4,
-                label=label,
-            )
+            xs = [n * scale for n in curve]
+            axes.plot(xs, list(curve.values()), "o-", color=colour, label=label)
             if run["greedy"]:
                 axes.axhline(run["greedy"]["accuracy"], color=colour, linestyle="--", linewidth=0.8)
     return f"maj@N on {counted(result['problems'], 'shared problem')}, with greedy dashed", in_tokens
@@ -2653,11 +2654,12 @@ def plot(result: Result | Comparison, path: str | Path | None = None) -> Figure:
     """Accuracy against N and against cost, from the result of `analyze` or `compare`."""
     check_plot_path(path)
     from matplotlib import rc_context
+    from matplotlib.artist import Artist
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 
     # Publishers refuse Type 3 fonts, and a name with "$" in it is no formula.
-    with rc_context({"pdf.fonttype": 42, "text.parse_math": False}):
+    with rc_context({"pdf.fonttype": 42, "text.parse_math": False, "lines.markersize": 4}):
         figure = Figure(figsize=(10, 4), dpi=200, layout="constrained")
         by_n, by_cost = figure.subplots(1, 2, sharey=True)
         if "runs" in result:
@@ -2667,14 +2669,13 @@ def plot(result: Result | Comparison, path: str | Path | None = None) -> Figure:
         by_n.set(xlabel="Samples in the vote, N", ylabel="Accuracy, %")
         by_n.yaxis.set_major_formatter(PercentFormatter(1, symbol=""))
         by_cost.set(xlabel="Generated tokens per problem" if in_tokens else "Samples per problem")
+        lines = dict[object, Artist]()  # by label, since both panels draw the same ones
         for axes in figure.axes:
+            lines |= {line.get_label(): line for line in axes.get_legend_handles_labels()[0]}
             axes.set_xlim(left=0)
             axes.spines[["top", "right"]].set_visible(False)
             axes.grid(axis="y", alpha=0.25)
             axes.locator_params(axis="x", integer=True, nbins=6, steps=[1, 2, 5, 10])
-        lines = {
-            line.get_label(): line for axes in figure.axes for line in axes.get_legend_handles_labels()[0]
-        }
         figure.legend(handles=lines.values(), loc="outside right center", frameon=False, fontsize="small")
         figure.suptitle(printable(heading), fontsize="medium")
         if path:
@@ -3621,9 +3622,8 @@ class Server:
     def complete(self, request: Request, max_tokens: int) -> Completion:
         prompt, body = self.prompts[request.problem], self.body(request)
         if not self.settings.raw:
-            return self.post(
-                "/chat/completions", body | {"messages": chat(prompt, self.settings)}, max_tokens
-            )
+            body["messages"] = chat(prompt, self.settings)
+            return self.post("/chat/completions", body, max_tokens)
         stops = sorted({"\n" + question_label(self.settings), "\nQ:"})
         reply = self.post("/completions", {"stop": stops} | body | {"prompt": prompt}, max_tokens)
         text = opened_thinking(prompt) + reply.text
@@ -3706,9 +3706,9 @@ def make_engine(
     settings: Settings, runtime: Runtime, problems: Sequence[Problem], date: datetime
 ) -> Decoder | Server:
     prompts = [fill_prompt(str(settings.prompt), problem.question) for problem in problems]
-    return (
-        Server(settings, runtime, prompts) if settings.base_url else Decoder(settings, runtime, prompts, date)
-    )
+    if settings.base_url:
+        return Server(settings, runtime, prompts)
+    return Decoder(settings, runtime, prompts, date)
 
 
 def environment(engine: Decoder | Server, largest_pool: int) -> Json:
@@ -3723,20 +3723,22 @@ def environment(engine: Decoder | Server, largest_pool: int) -> Json:
 
 
 @contextmanager
-def progress_bar(asked: set[Request], run: Run) -> Iterator[Tick]:
+def progress_bar(asked: set[Request], run: Run, max_tokens: int) -> Iterator[Tick]:
     from tqdm import tqdm
 
     tokens, stored, started = 0, len(run.completions), time.monotonic()
     pause = 0.5 if sys.stderr.isatty() else 60  # seconds between updates; a log needs few
-    layout = "{n}/{total} completions{postfix}, {remaining} left |{bar}|"
-    with tqdm(total=len(asked), bar_format=layout, smoothing=0, miniters=0, mininterval=pause) as bar:
+    layout = "{desc}, {remaining} left |{bar}|"
+    with tqdm(desc="Starting", total=1, bar_format=layout, smoothing=0, miniters=0, mininterval=pause) as bar:
 
         def tick(new_tokens: int) -> None:
             nonlocal tokens
             tokens += new_tokens
-            bar.total = len(asked)
-            bar.postfix = f"{tokens / max(1e-3, time.monotonic() - started):,.0f} tokens/s"
-            bar.update(len(run.completions) - stored - bar.n)
+            done, speed = len(run.completions) - stored, tokens / max(1e-3, time.monotonic() - started)
+            bar.desc = f"{done}/{len(asked)} completions, {speed:,.0f} tokens/s"
+            # While the first rows are under way, their tokens show more progress than those that ended.
+            share = max(done, tokens / max_tokens) / max(1, len(asked))
+            bar.update(min(1, share) - bar.n)
 
         yield tick
         tick(0)
@@ -3765,7 +3767,7 @@ def generate_missing(
     problems = range(len(run.problems))[: plan.limit]
     queue = deque(request for problem in problems for request in missing(run, problem, plan))
     asked = set(queue)
-    with progress_bar(asked, run) as tick, kept_awake():
+    with progress_bar(asked, run, engine.settings.max_tokens) as tick, kept_awake():
         for request, completion in engine.generate(queue, tick):
             store(request, completion)
             if not plan.early_stop:

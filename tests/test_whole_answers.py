@@ -59,6 +59,8 @@ def test_kinds_of_misreading(line):
         ("5 miles", "5"),
         ("5 milliamps", "5"),
         ("60 in 3 days", "60"),
+        ("12 boxes of 6 eggs", "12"),
+        ("17% of 300 is 0.17 * 300 = 51", "51"),
         *[(stated, None) for kind in UNREADABLE.values() for stated in kind],
     ],
 )
@@ -91,6 +93,20 @@ def test_a_scale_that_the_question_asks_for_is_a_unit(question):
 @pytest.mark.parametrize("stated", ["A is right", "A which burns", "almost certainly A", "perhaps A."])
 def test_a_letter_among_words(stated):
     assert sc.extract_answer(f"Not (B). The answer is {stated}", "choice") == "A"
+
+
+@pytest.mark.parametrize(
+    "text, answer_type, expected",
+    [
+        ("The answer is New York", "text", None),
+        ("The answer is New York. It", "text", "new york"),
+        ("#### New York\nLet me", "text", "new york"),
+        (r"The answer is $2 + \sqrt{3", "math", None),
+        (r"So \boxed{2x} is what", "math", "2x"),
+    ],
+)
+def test_a_phrase_that_is_cut_off_abstains(text, answer_type, expected):
+    assert sc.extract_answer(text, answer_type, "length") == expected
 
 
 def test_different_text_answers_stay_different():
