@@ -257,7 +257,8 @@ def interval(scores: Floats, resamples: int, worst: float = 0) -> list[float]:
         weighted = (weights * values).sum(axis=1)
         lower.append((weighted + unseen * worst) / total)
         upper.append((weighted + unseen) / total)
-    return [float(np.percentile(np.hstack(lower), 2.5)), float(np.percentile(np.hstack(upper), 97.5))]
+    tail = resamples // 40  # 2.5% on each side
+    return [float(np.sort(np.hstack(lower))[tail]), float(np.sort(np.hstack(upper))[-1 - tail])]
 
 
 def outcome(greedy_right: bool, credit: float) -> str:
