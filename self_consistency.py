@@ -896,6 +896,7 @@ class Record(NamedTuple):
 # ---- Files ---------------------------------------------------------------------------
 
 FORMATS = "This reads JSON Lines, JSON, .csv, .tsv and .parquet"
+TOTALS = re.compile(r"(?i)\s*(?:(?:grand )?totals?|sum):?\s*")
 
 
 def decode(path: Path, data: bytes) -> str:
@@ -944,7 +945,10 @@ def table_records(path: Path, text: str, question_field: str, answer_field: str)
         for delimiter in ",;\t|":
             header = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
             if question_field.casefold() in map(str.casefold, header):
-                return list(table_rows(path, lines, start, header, delimiter, answer_field))
+                records = list(table_rows(path, lines, start, header, delimiter, answer_field))
+                if records and TOTALS.fullmatch(str(records[-1].get(question_field))):
+                    raise records[-1].error("this looks like a row of totals, not a problem: delete it")
+                return records
     opening = clip(text.strip().partition("\n")[0], 200)
     raise UserError(f"{path} has no column {question_field!r}: set --question-field. It opens: {opening}")
 

@@ -67,6 +67,7 @@ def test_files_as_people_save_them(name, content):
         ("a.csv", CSV + '"one,3\nq,4\n', "line 5: its quotation marks"),
         ("a.csv", CSV + "q,\n", "line 5: the field 'answer' is missing"),
         ("a.csv", "question;answer\nq;1.234\n", "line 2: '1.234' may be thousands or a decimal"),
+        ("a.csv", CSV + "Total,12\n", "line 5: this looks like a row of totals"),
         ("a.csv", "question,answer,Answer\nq,1,2\n", "two columns"),
         ("a.parquet", b"PAR1\x15\x04", "cannot load a.parquet"),
     ],
