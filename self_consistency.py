@@ -937,20 +937,28 @@ def json_records(path: Path, text: str, question_field: str) -> list[Record]:
     return [Record(f"{path}, record {number}", value) for number, value in enumerate(whole, 1)]
 
 
-def table_records(path: Path, text: str, question_field: str, answer_field: str) -> list[Record]:
-    """The rows of a spreadsheet. Its header is the first row that has the question's column."""
-    csv.field_size_limit(2**31 - 1)
-    lines = io.StringIO(text).readlines()
+def find_header(lines: list[str], question_field: str) -> tuple[int, list[str], str] | None:
+    """The first row that has the question's column: its index, its cells and its delimiter."""
     for start, line in enumerate(lines[:100]):
         for delimiter in ",;\t|":
             header = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
             if question_field.casefold() in map(str.casefold, header):
-                records = list(table_rows(path, lines, start, header, delimiter, answer_field))
-                if records and TOTALS.fullmatch(str(records[-1].get(question_field))):
-                    raise records[-1].error("this looks like a row of totals, not a problem: delete it")
-                return records
-    opening = clip(text.strip().partition("\n")[0], 200)
-    raise UserError(f"{path} has no column {question_field!r}: set --question-field. It opens: {opening}")
+                return start, header, delimiter
+    return None
+
+
+def table_records(path: Path, text: str, question_field: str, answer_field: str) -> list[Record]:
+    """The rows of a spreadsheet, below its header."""
+    csv.field_size_limit(2**31 - 1)
+    lines = io.StringIO(text).readlines()
+    if not (found := find_header(lines, question_field)):
+        opening = clip(text.strip().partition("\n")[0], 200)
+        raise UserError(f"{path} has no column {question_field!r}: set --question-field. It opens: {opening}")
+    start, header, delimiter = found
+    records = list(table_rows(path, lines, start, header, delimiter, answer_field))
+    if records and TOTALS.fullmatch(str(records[-1].get(question_field))):
+        raise records[-1].error("this looks like a row of totals, not a problem: delete it")
+    return records
 
 
 def table_rows(
@@ -2137,7 +2145,8 @@ def conditions(pools: Pools) -> Json:
     run = pools.run
     known = asdict(Settings()) | run.settings if run.settings else {}
     known["answer_type"] = run.answer_type
-    known |= {"samples": pools.plan.samples, "early_stop": pools.plan.early_stop}
+    known["samples"] = pools.plan.samples
+    known["early_stop"] = pools.plan.early_stop
     if run.devices:
         known["device"] = ", ".join(run.devices)
     return known
@@ -2659,7 +2668,6 @@ def plot(result: Result | Comparison, path: str | Path | None = None) -> Figure:
     """Accuracy against N and against cost, from the result of `analyze` or `compare`."""
     check_plot_path(path)
     from matplotlib import rc_context
-    from matplotlib.artist import Artist
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 
@@ -2674,13 +2682,13 @@ def plot(result: Result | Comparison, path: str | Path | None = None) -> Figure:
         by_n.set(xlabel="Samples in the vote, N", ylabel="Accuracy, %")
         by_n.yaxis.set_major_formatter(PercentFormatter(1, symbol=""))
         by_cost.set(xlabel="Generated tokens per problem" if in_tokens else "Samples per problem")
-        lines = dict[object, Artist]()  # by label, since both panels draw the same ones
         for axes in figure.axes:
-            lines |= {line.get_label(): line for line in axes.get_legend_handles_labels()[0]}
             axes.set_xlim(left=0)
             axes.spines[["top", "right"]].set_visible(False)
             axes.grid(axis="y", alpha=0.25)
             axes.locator_params(axis="x", integer=True, nbins=6, steps=[1, 2, 5, 10])
+        handles = [handle for axes in figure.axes for handle in axes.get_legend_handles_labels()[0]]
+        lines = {handle.get_label(): handle for handle in handles}  # both panels draw the same ones
         figure.legend(handles=lines.values(), loc="outside right center", frameon=False, fontsize="small")
         figure.suptitle(printable(heading), fontsize="medium")
         if path:
