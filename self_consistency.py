@@ -453,7 +453,7 @@ PART_BEFORE = re.compile(
     rf"(?:\d{JOINT}|(?:[√^+×]|sqrt|frac|\}}\{{|\bnot|(?:π|pi|\b[a-z]) ?[-/]) ?[{{($]?)\Z"
 )
 PART_AFTER = re.compile(
-    rf"""(?:{JOINT}|\ |\(|_\{{?)\d | ,\ -?\d+\ ?(?:[,)\]}}]|$)                  # more digits
+    rf"""(?:{JOINT}|\ to\ |\ and\ |\ |\(|_\{{?)\d | ,\ -?\d+\ ?(?:[,)\]}}]|$)   # more digits
        | (?:\ ?[-/<>]\ ?)?(?![cdghlmps])[a-zBEKM](?![a-zA-Z]) | \ [xyz]\b      # a letter that is no unit
        | \ ?[-/*]?\ ?(?:[√π^+×]|\\(?!n)[a-z]|sqrt|pi\b) | !\}} | \.\\overline  # mathematics
        | \ ?(?:[Mm]il(?:l?io|l?iar|l[oó]n|\b)|bn\b|тыс|млн|миллио|[兆割十])    # a scale that is not read""",

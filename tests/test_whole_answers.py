@@ -85,6 +85,11 @@ def test_a_reply_that_ends_on_no_number_abstains(text):
     assert sc.extract_answer(text) is None
 
 
+@pytest.mark.parametrize("text", ["It takes 5 to 7 days.", "It is between 5 and 7."])
+def test_a_range_that_ends_on_a_number_of_the_question_abstains(text):
+    assert sc.extract_answer(text, question="A week has 7 days. How long does it take?") is None
+
+
 @pytest.mark.parametrize("question", ["How many million people?", "What is it, in millions?"])
 def test_a_scale_that_the_question_asks_for_is_a_unit(question):
     assert sc.extract_answer("#### 6 million", question=question) == "6"
