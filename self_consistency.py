@@ -38,14 +38,14 @@ import textwrap
 import threading
 import time
 import unicodedata
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import datetime
 from fractions import Fraction
 from functools import cache, partial
-from importlib.util import find_spec
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from itertools import accumulate, chain, cycle, islice, pairwise, takewhile
 from pathlib import Path
 from queue import SimpleQueue
@@ -57,8 +57,6 @@ from numpy.typing import NDArray
 
 if TYPE_CHECKING:  # Analysis never imports MLX; `import_mlx` does, for the decoder.
     import mlx.core as mx
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 __version__ = "0.2.0"
 
@@ -117,7 +115,8 @@ class Settings(Options):
     """What defines the samples. A cache stores these and refuses any change."""
 
     model: str = option("mlx-community/Qwen2.5-1.5B-Instruct-4bit", str, "hub name, folder or served name")
-    prompt: str | None = None  # text holding {question}; None picks a built-in one
+    # The flag names a file, and the setting holds its text. None picks a built-in prompt.
+    prompt: str | None = option(None, lambda name: read_prompt(name), "a file whose text holds {question}")
     raw: bool = option(False, bool, "skip the chat template and stop at a new question")
     temperature: float = option(0.7, float, "applied after top-p, min-p and top-k", within=(0, 100))
     top_p: float = option(0.95, float, "nucleus mass; 1 is off", within=(0.001, 1))
@@ -174,6 +173,27 @@ class Analysis(Options):
     trials: int = option(200, int, "shuffles of each pool", within=(1, 100_000))
     resamples: int = option(2000, int, "bootstrap resamples", within=(1, 1_000_000))
     ties: str = option("split", str, "share a tie, or first seen wins", choices=("split", "first"))
+
+
+# ---- Where add-ons plug in -----------------------------------------------------------
+
+ADDONS_FOLDER = Path(__file__).resolve().with_name("self_consistency_addons")
+
+
+@dataclass
+class Addons:
+    """What the folder of add-ons fills in, if it is there. The experiment needs none of it."""
+
+    commands: list[Command] = field(default_factory=list)
+    exports: list[Export] = field(default_factory=list)
+    names: dict[str, object] = field(default_factory=dict)  # served as attributes of this module
+
+
+ADDONS = Addons()
+
+
+def missing_addons(feature: str) -> UserError:
+    return UserError(f"{feature} needs the folder {ADDONS_FOLDER.name}/, which is not beside this script")
 
 
 # ======================================================================================
@@ -2078,204 +2098,6 @@ def analyze(run: Run, analysis: Analysis = Analysis(), plan: Plan | None = None)
     return result
 
 
-# ---- Runs side by side ---------------------------------------------------------------
-
-
-class Difference(TypedDict):
-    a: float
-    b: float
-    difference: float
-    ci: list[float]
-
-
-class ComparedRun(TypedDict):
-    file: str
-    has_settings: bool
-    truncated_share: float
-    pool: int
-    early_stopped: bool
-    samples: float  # this and the next two are for the whole vote, as means over problems
-    tokens: float | None
-    seconds: float | None
-    greedy: Estimate | None  # both gains are over the first run
-    vote: Estimate
-    majority: dict[str, float]  # maj@N, up to the run's own pool
-
-
-@final
-class Comparison(TypedDict):
-    files: list[str]
-    problems: int
-    settings: dict[str, list[object]] | None  # whatever differs, with each run's value
-    runs: list[ComparedRun]
-    greedy: Difference | None  # these three are for exactly two runs
-    majority: dict[str, Difference] | None
-    final_vote: Difference | None
-
-
-def finished_questions(run: Run, plan: Plan) -> dict[tuple[str, int], int]:
-    """Ids by question and occurrence, so that a repeated question pairs with the same repeat."""
-    seen: Counter[str] = Counter()
-    keys = []
-    for problem in run.problems:
-        question = " ".join(problem.question.split())
-        seen[question] += 1
-        keys.append((question, seen[question]))
-    return {keys[problem]: problem for problem in finished(run, plan)}
-
-
-def shared_pools(runs: Sequence[Run]) -> list[Pools]:
-    """Each run's pools for the finished questions that all share, in the same order."""
-    plans = [best_plan(run) for run in runs]
-    ids = list(map(finished_questions, runs, plans))
-    if not (shared := [key for key in ids[0] if all(key in own for own in ids)]):
-        raise UserError("the runs share no finished question")
-    every = [
-        Pools(run, plan, [own[key] for key in shared])
-        for run, plan, own in zip(runs, plans, ids, strict=True)
-    ]
-    for problem, *golds in zip(every[0].ids, *(pools.golds for pools in every), strict=True):
-        if None in golds or len(set(golds)) > 1:
-            raise UserError(f"the runs need the same gold answers; problem {problem} has {golds}")
-    return every
-
-
-def conditions(pools: Pools) -> Json:
-    """What is known to affect a run's figures."""
-    run = pools.run
-    known = asdict(Settings()) | run.settings if run.settings else {}
-    known["answer_type"] = run.answer_type
-    known["samples"] = pools.plan.samples
-    known["early_stop"] = pools.plan.early_stop
-    if run.devices:
-        known["device"] = ", ".join(run.devices)
-    return known
-
-
-def describe_compared(
-    pools: Pools, first: Pools, curve: dict[int, Floats], analysis: Analysis
-) -> ComparedRun:
-    run, tokens = pools.run, pools.tokens.sum() / len(pools.ids)
-    total = total_tokens(run.completions.values())
-    is_first = pools is first
-    baseline = None if is_first else vote(first.ballots, analysis.ties)
-    greedy = None
-    if pools.greedy is not None:
-        greedy = estimate(pools.greedy, None if is_first else first.greedy, analysis)
-    return ComparedRun(
-        file=run.name,
-        has_settings=bool(run.settings),
-        truncated_share=(pools.truncated() or 0) / pools.drawn,
-        pool=pools.plan.samples,
-        early_stopped=bool(pools.plan.early_stop),
-        samples=pools.drawn / len(pools.ids),
-        tokens=none_if_nan(tokens),
-        seconds=none_if_nan(run.seconds * tokens / total) if run.seconds and total else None,
-        greedy=greedy,
-        vote=estimate(vote(pools.ballots, analysis.ties), baseline, analysis),
-        majority={str(n): float(credits.mean()) for n, credits in curve.items()},
-    )
-
-
-def compare(first: Run, others: Run | Sequence[Run], analysis: Analysis = Analysis()) -> Comparison:
-    """Each run against the first, paired on the finished problems that they all share."""
-    every = shared_pools([first, others] if isinstance(others, Run) else [first, *others])
-    sizes = [pools.plan.samples for pools in every]
-    ns = sorted({*vote_sizes(analysis, max(sizes)), *([] if analysis.n else sizes)})
-    curves = []
-    for pools in every:
-        own = [] if pools.plan.early_stop else [n for n in ns if n <= pools.plan.samples]
-        curves.append(majority_at(pools.ballots, own, analysis))
-    differing = differences(*map(conditions, every))
-    if "model" not in differing:
-        differing |= differences(*(pools.run.identity for pools in every))
-    runs = [describe_compared(p, every[0], curve, analysis) for p, curve in zip(every, curves, strict=True)]
-    result = Comparison(
-        files=[pools.run.name for pools in every],
-        problems=len(every[0].ids),
-        settings=differing if differing or all(pools.run.settings for pools in every) else None,
-        runs=runs,
-        greedy=None,
-        majority=None,
-        final_vote=None,
-    )
-    if len(every) != 2:
-        return result
-
-    def difference(a: Floats, b: Floats) -> Difference:
-        ci = interval(b - a, analysis.resamples, worst=-1)
-        return {"a": float(a.mean()), "b": float(b.mean()), "difference": float((b - a).mean()), "ci": ci}
-
-    a, b = every
-    if a.greedy is not None and b.greedy is not None:
-        result["greedy"] = difference(a.greedy, b.greedy)
-    if a.plan.early_stop or b.plan.early_stop:
-        result["final_vote"] = difference(vote(a.ballots, analysis.ties), vote(b.ballots, analysis.ties))
-    else:
-        result["majority"] = {str(n): difference(curves[0][n], curves[1][n]) for n in ns if n <= min(sizes)}
-    return result
-
-
-# ---- One problem ---------------------------------------------------------------------
-
-
-class Reply(TypedDict):
-    sample: int | None
-    answer: str | None
-    text: str
-    tokens: int | None
-    logprob: float | None
-    finish: str | None
-
-
-class Votes(TypedDict):
-    id: int
-    question: str
-    gold: str | None
-    answer: str | None
-    winners: list[str]
-    tie: bool
-    votes: dict[str, int]
-    abstained: int
-    greedy: Reply | None
-    completions: list[Reply]
-
-
-class Verdict(Votes):
-    path: Reply  # one that gave the winner
-
-
-def inspect(run: Run, problem: int) -> Votes:
-    """One problem's votes, most popular first, each with its completions."""
-    if not 0 <= problem < len(run.problems):
-        raise UserError(f"{run.name} has problems 0 to {len(run.problems) - 1}, not {problem}")
-    requests = [request for request in run.completions if request.problem == problem]
-    requests.sort(key=lambda request: MAX_POOL if request.sample is None else request.sample)
-    samples = []
-    for request, answer in zip(requests, run.answers(requests), strict=True):
-        text, tokens, logprob, finish = run.completions[request]
-        samples.append(
-            Reply(
-                sample=request.sample, answer=answer, text=text, tokens=tokens, logprob=logprob, finish=finish
-            )
-        )
-    greedy = samples.pop() if (problem, None) in run.completions else None
-    answers = [sample["answer"] for sample in samples]
-    leading = winners(answers)
-    return Votes(
-        id=problem,
-        question=run.problems[problem].question,
-        gold=run.problems[problem].gold,
-        answer=leading[0] if len(leading) == 1 else None,
-        winners=leading,
-        tie=len(leading) > 1,
-        votes=dict(Counter(filter(None, answers)).most_common()),
-        abstained=answers.count(None),
-        greedy=greedy,
-        completions=samples,
-    )
-
-
 # ======================================================================================
 # Report: results to text and pictures
 # ======================================================================================
@@ -2514,186 +2336,6 @@ def format_report(result: Result) -> str:
     if result["pool"] > 1:
         sections += [steps_section, weighting_section, stopping_section, agreement_section]
     return "\n\n".join(block for section in sections for block in section(result))
-
-
-def run_label(index: int) -> str:
-    return LETTERS[index % 26] + (str(index // 26) if index >= 26 else "")
-
-
-def what_differs(result: Comparison) -> Iterator[str]:
-    for index, run in enumerate(result["runs"]):
-        yield f"- {run_label(index)}: {literal(run['file'])}"
-        if run["truncated_share"] >= MANY_CUT_OFF:
-            yield f"  ({run['truncated_share']:.0%} of its samples were cut off by the token limit)"
-    flags = {spec.name for group in (Settings, Layout, Plan) for spec in fields(group)}
-    for name, values in (result["settings"] or {}).items():
-        each = [f"{literal(value)} in {run_label(index)}" for index, value in enumerate(contrast(values))]
-        yield f"- {flag(name) if name in flags else name}: {', '.join(each)}"
-    if not all(run["has_settings"] for run in result["runs"]):
-        yield "- A plain pool does not record its model or settings."
-    elif not result["settings"]:
-        yield "- The settings are the same."
-
-
-def format_comparison(result: Comparison) -> str:
-    votes, greedy, costs = [], [], []
-    for index, run in enumerate(result["runs"]):
-        label, name = run_label(index), "stopped" if run["early_stopped"] else f"maj@{run['pool']}"
-        votes.append([f"{label}, {name}", *estimate_cells(run["vote"])])
-        if run["greedy"]:
-            greedy.append([f"{label}, greedy", *estimate_cells(run["greedy"])])
-        tokens = None if run["tokens"] is None else f"{run['tokens']:,.0f}"
-        costs.append([label, f"{run['samples']:.1f}", tokens, duration(run["seconds"])])
-    blocks = [
-        f"# {len(votes)} runs on {counted(result['problems'], 'shared problem')}",
-        "\n".join(what_differs(result)),
-        "## Accuracy, %",
-        table(["Run", "Accuracy", "95% interval", "vs A", "95% interval"], greedy + votes),
-        paragraph("Differences are paired by problem: greedy with A's greedy, and a vote with A's vote."),
-        "## Cost of a problem's vote",
-        table(["Run", "Samples", "Tokens", "Time"], costs),
-        paragraph("These are means; time is a share, by tokens, of what the whole run measured."),
-    ]
-    if result["majority"]:
-        rows = [
-            [f"maj@{n}", percent(e["a"]), percent(e["b"]), percent(e["difference"], "+"), span(e["ci"], "+")]
-            for n, e in result["majority"].items()
-        ]
-        blocks += ["## At the same N", table(["Vote", "A, %", "B, %", "B - A", "95% interval"], rows)]
-    return "\n\n".join(blocks)
-
-
-def format_votes(problem: Votes) -> str:
-    counts = problem["votes"] | ({"(no answer)": problem["abstained"]} if problem["abstained"] else {})
-    width = max((columns(clip(answer, 24)) for answer in counts), default=0)
-    scale = max([20, *counts.values()])
-    lines = []
-    for answer, votes in counts.items():
-        bar = "█" * math.ceil(40 * votes / scale)
-        mark = " (gold)" if answer == problem["gold"] else ""
-        lines.append(f"{pad(clip(answer, 24), width)} {bar} {votes}{mark}")
-    return "\n".join(lines)
-
-
-def format_completion(completion: Reply) -> str:
-    name = "greedy" if completion["sample"] is None else f"sample {completion['sample']}"
-    mark = ", CUT OFF" if completion["finish"] == "length" else ""
-    return f"[{name}{mark}]\n" + textwrap.indent(completion["text"].strip().replace("\r\n", "\n"), "    ")
-
-
-def format_problem(problem: Votes) -> str:
-    blocks = [f"# Problem {problem['id']}", problem["question"]]
-    blocks += [f"Gold answer: {problem['gold'] or 'none'}", format_votes(problem)]
-    if greedy := problem["greedy"]:
-        blocks.append(f"## Greedy, which has no vote: {greedy['answer'] or 'no answer'}")
-        blocks.append(format_completion(greedy))
-    groups = defaultdict(list)
-    for completion in problem["completions"]:
-        groups[completion["answer"]].append(format_completion(completion))
-    for answer in [*problem["votes"], None]:
-        if group := groups[answer]:
-            blocks += [f"## {answer or 'No answer'}: {len(group)} of {len(problem['completions'])}", *group]
-    return printable("\n\n".join(blocks))
-
-
-def format_answer(problem: Verdict) -> str:
-    leading, samples = problem["winners"], len(problem["completions"])
-    support = f"{max(problem['votes'].values(), default=0)} of {counted(samples, 'vote')}"
-    if problem["tie"]:
-        verdict = f"Tie: {', '.join(leading)} ({support} each)"
-    elif leading:
-        verdict = f"Answer: {leading[0]} ({support})"
-    else:
-        verdict = f"No answer in {counted(samples, 'sample')}. Check --answer-type and --max-tokens."
-    return printable("\n\n".join([verdict, format_votes(problem), format_completion(problem["path"])]))
-
-
-# ---- Plots ---------------------------------------------------------------------------
-
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-
-
-def check_plot_path(path: str | Path | None) -> None:
-    require_extra("--plot", "matplotlib", "plot")
-    if path and (Path(path).suffix.lower() not in (".png", ".svg", ".pdf") or not Path(path).parent.is_dir()):
-        raise UserError(f"--plot needs a .png, .svg or .pdf file in a folder that exists, not {path}")
-
-
-def draw_run(result: Result, by_n: Axes, by_cost: Axes) -> tuple[str, bool]:
-    """Returns the title, and whether the cost is in tokens."""
-    if not (result["majority"] and result["stopping"]):
-        raise UserError("--plot needs gold answers and full pools, without early stopping")
-    ns, entries = np.array(result["vote_sizes"]), result["majority"].values()
-    tokens = result["cost"][str(ns[0])]["tokens"] if result["cost"] else None
-    per_sample = tokens / ns[0] / result["problems"] if tokens else 1
-    accuracy = [entry["accuracy"] for entry in entries]
-    lower, upper = zip(*(entry["ci"] for entry in entries), strict=True)
-    for axes, xs in ((by_n, ns), (by_cost, ns * per_sample)):
-        axes.plot(xs, accuracy, "o-", color=COLOURS[0], label="maj@N")
-        axes.fill_between(xs, lower, upper, color=COLOURS[0], alpha=0.15, linewidth=0, label="95% interval")
-        if result["greedy"]:
-            axes.axhline(result["greedy"]["accuracy"], color="0.35", linestyle="--", label="greedy")
-    by_n.plot(ns, [entry["pass"] for entry in entries], "s:", color=COLOURS[2], label="pass@N")
-    stops = result["stopping"]
-    samples = [(stop["token_share"] or 0) * result["pool"] if tokens else stop["samples"] for stop in stops]
-    label = f"early stopping,\nconfidence {THRESHOLDS[0]} to {THRESHOLDS[-1]}"
-    stopped = [stop["accuracy"] for stop in stops]
-    by_cost.plot(np.multiply(samples, per_sample), stopped, "^-", color=COLOURS[1], label=label)
-    extent = counted(result["problems"] + result["unfinished"], "problem")
-    if result["unfinished"]:
-        extent = f"{result['problems']:,} of {extent}"
-    return f"{title(result)}, {extent}\n{data_and_type(result)}", bool(tokens)
-
-
-def draw_comparison(result: Comparison, by_n: Axes, by_cost: Axes) -> tuple[str, bool]:
-    in_tokens = all(run["tokens"] for run in result["runs"])
-    shown = {name: contrast(values) for name, values in (result["settings"] or {}).items()}
-    for index, (run, colour) in enumerate(zip(result["runs"], cycle(COLOURS))):
-        traits = [f"{name} {clip(values[index], 40)}" for name, values in islice(shown.items(), 2)]
-        if not (traits and run["has_settings"]):
-            traits = [clip(Path(run["file"]).name, 40)]
-        label = printable(f"{run_label(index)}: " + "\n".join(traits))
-        curve = {float(n): accuracy for n, accuracy in run["majority"].items()}
-        curve[run["samples"]] = run["vote"]["accuracy"]
-        per_sample = (run["tokens"] or 0) / run["samples"] if in_tokens else 1
-        for axes, scale in ((by_n, 1), (by_cost, per_sample)):
-            xs = [n * scale for n in curve]
-            axes.plot(xs, list(curve.values()), "o-", color=colour, label=label)
-            if run["greedy"]:
-                axes.axhline(run["greedy"]["accuracy"], color=colour, linestyle="--", linewidth=0.8)
-    return f"maj@N on {counted(result['problems'], 'shared problem')}, with greedy dashed", in_tokens
-
-
-def plot(result: Result | Comparison, path: str | Path | None = None) -> Figure:
-    """Accuracy against N and against cost, from the result of `analyze` or `compare`."""
-    check_plot_path(path)
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import PercentFormatter
-
-    # Publishers refuse Type 3 fonts, and a name with "$" in it is no formula.
-    with rc_context({"pdf.fonttype": 42, "text.parse_math": False, "lines.markersize": 4}):
-        figure = Figure(figsize=(10, 4), dpi=200, layout="constrained")
-        by_n, by_cost = figure.subplots(1, 2, sharey=True)
-        if "runs" in result:
-            heading, in_tokens = draw_comparison(result, by_n, by_cost)
-        else:
-            heading, in_tokens = draw_run(result, by_n, by_cost)
-        by_n.set(xlabel="Samples in the vote, N", ylabel="Accuracy, %")
-        by_n.yaxis.set_major_formatter(PercentFormatter(1, symbol=""))
-        by_cost.set(xlabel="Generated tokens per problem" if in_tokens else "Samples per problem")
-        for axes in figure.axes:
-            axes.set_xlim(left=0)
-            axes.spines[["top", "right"]].set_visible(False)
-            axes.grid(axis="y", alpha=0.25)
-            axes.locator_params(axis="x", integer=True, nbins=6, steps=[1, 2, 5, 10])
-        handles = [handle for axes in figure.axes for handle in axes.get_legend_handles_labels()[0]]
-        lines = {handle.get_label(): handle for handle in handles}  # both panels draw the same ones
-        figure.legend(handles=lines.values(), loc="outside right center", frameon=False, fontsize="small")
-        figure.suptitle(printable(heading), fontsize="medium")
-        if path:
-            figure.savefig(path)
-    return figure
 
 
 # ======================================================================================
@@ -3941,26 +3583,6 @@ def generate(
     return writer.run, plan
 
 
-def ask(
-    question: str,
-    settings: Settings = Settings(),
-    plan: Plan = Plan(),
-    answer_type: str | None = None,
-    runtime: Runtime = Runtime(),
-) -> Verdict:
-    """Vote on one question, with no cache."""
-    if not question.strip():
-        raise UserError("the question is empty")
-    layout = Layout(answer_type=answer_type)
-    problems, answer_type = read_problems([Record("the question", {"question": question})], layout)
-    settings = prepare(settings, runtime, answer_type)
-    run = Run("the question", answer_type, problems, settings=asdict(settings), has_greedy=False)
-    generate_missing(run, plan, make_engine(settings, runtime, problems, datetime.now()), run.add)
-    votes = inspect(run, 0)
-    path = max(votes["completions"], key=lambda c: (c["answer"] in votes["winners"], c["finish"] == "stop"))
-    return {**votes, "path": path}
-
-
 # ---- The command line ----------------------------------------------------------------
 
 
@@ -3968,51 +3590,39 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # An unknown flag is quoted with its value, which may be a key or a URL with a password.
         message = re.sub(r"(unrecognized arguments: --[\w-]+).*", r"\1", message)
-        raise UserError(f"{re.sub(r'://[^ ]*@', '://', message)} (see {self.prog} --help)")
+        message = f"{re.sub(r'://[^ ]*@', '://', message)} (see {self.prog} --help)"
+        if not ADDONS_FOLDER.is_dir() and re.search("invalid choice|unrecognized", message):
+            raise missing_addons(f"{message}. Any other command or flag")
+        raise UserError(message)
 
     def add_options(self, *groups: type[Options], only: Sequence[str] = ()) -> None:
         for spec in (spec for group in groups for spec in fields(group)):
-            if spec.metadata and (not only or spec.name in only):
+            if not only or spec.name in only:
                 parse, summary = spec.metadata["parse"], spec.metadata["summary"]
                 summary += f" (default: {spec.default})" if spec.default else ""
                 typed = {"type": parse, "choices": spec.metadata.get("choices")}
                 how = {"action": "store_true"} if parse is bool else typed
                 self.add_argument(flag(spec.name), default=spec.default, help=summary, **how)
 
+    def add_exports(self) -> None:
+        for export in ADDONS.exports:
+            self.add_argument(flag(export.name), type=Path, metavar="FILE", help=export.summary)
 
-def make_parser() -> Parser:
-    parser = Parser(description=__doc__.splitlines()[0], allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, summary: str, *groups: type[Options]) -> Parser:
-        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        added.add_argument("--json", action="store_true", help="print JSON in place of text")
-        added.add_options(*groups)
-        return added
+class Command(NamedTuple):
+    name: str
+    summary: str
+    add_flags: Callable[[Parser], None]
+    execute: Callable[[argparse.Namespace], None]
 
-    run = command("run", "generate what the cache lacks, then analyse it", Settings, Plan, Runtime)
-    run.add_options(Layout, Analysis)
-    run.add_argument("--data", type=Path, default=BUNDLED_PROBLEMS, help="problems (default: 150 of GSM8K)")
-    run.add_argument("--out", type=Path, help="the cache (default: in results/, named from the settings)")
-    report = command("analyze", "analyse a cache or a plain pool, with no model", Layout, Analysis)
-    report.add_argument("file", type=Path, nargs="?", help="default: the one in results/ that was last run")
-    report.add_argument("--samples", type=int, help="use the first SAMPLES samples of each problem")
-    report.add_options(Plan, only=["limit"])
-    show = command("show", "one problem's votes and completions", Layout)
-    show.add_argument("file", type=Path)
-    show.add_argument("problem", type=int, help="its position in the data, from 0")
-    sweep = command("compare", "runs side by side, each paired with the first", Layout, Analysis)
-    sweep.add_argument("file", type=Path)
-    sweep.add_argument("others", type=Path, nargs="+", metavar="file")
-    question = command("ask", "vote on one new question", Settings, Runtime)
-    question.add_argument("question")
-    question.add_options(Plan, Layout, only=["samples", "early_stop", "answer_type"])
-    for sampling in (run, question):
-        sampling.add_argument("--prompt", type=read_prompt, metavar="FILE", help="text that holds {question}")
-    for reporting in (run, report, sweep):
-        reporting.add_argument("--plot", type=Path, metavar="FILE", help="also draw a .png, .svg or .pdf")
-    return parser
+
+class Export(NamedTuple):
+    """A flag of `run` and `analyze` that names one more file to write."""
+
+    name: str
+    summary: str
+    check: Callable[[Path, Plan | None], None]  # before any work; the plan is that of `run`
+    write: Callable[[Path, Run, Result], object]
 
 
 def last_run() -> Path:
@@ -4027,52 +3637,82 @@ def last_run() -> Path:
 Group = TypeVar("Group", bound=Options)
 
 
-def given(group: type[Group], args: argparse.Namespace) -> Group:
+def from_flags(group: type[Group], args: argparse.Namespace) -> Group:
     return group(**{spec.name: getattr(args, spec.name) for spec in fields(group) if spec.name in args})
 
 
-def run_or_analyze(args: argparse.Namespace, layout: Layout, analysis: Analysis) -> Result:
-    if args.command == "analyze":
-        run = load(args.file or last_run(), layout)
-        plan = best_plan(run, args.samples, args.limit)
-    else:
-        plan = given(Plan, args)
-        vote_sizes(analysis, plan.samples)  # refuse now, not after hours of sampling
-        if args.plot and plan.early_stop:
-            raise UserError("--plot needs full pools: leave out --early-stop")
-        run, plan = generate(given(Settings, args), plan, args.data, args.out, layout, given(Runtime, args))
-    result = analyze(run, analysis, plan)
+def print_result(result: Value, format_text: Callable[[Value], str], args: argparse.Namespace) -> None:
+    print(json.dumps(result) if args.json else format_text(result), flush=True)
+
+
+def chosen_exports(args: argparse.Namespace) -> list[tuple[Export, Path]]:
+    return [(export, path) for export in ADDONS.exports if (path := getattr(args, export.name))]
+
+
+def report(run: Run, plan: Plan, args: argparse.Namespace) -> None:
+    result = analyze(run, from_flags(Analysis, args), plan)
     if result["identical"]:
         tell(
             f"warning: in {result['identical']} of {counted(result['problems'], 'problem')} all samples are "
             "identical. Unless the replies are very short, check the temperature and any server's seeding."
         )
-    return result
+    print_result(result, format_report, args)
+    for export, path in chosen_exports(args):
+        export.write(path, run, result)
 
 
-def execute(args: argparse.Namespace) -> None:
-    def show(result: Value, format_text: Callable[[Value], str]) -> Value:
-        print(json.dumps(result) if args.json else format_text(result), flush=True)
-        return result
+def add_run_flags(parser: Parser) -> None:
+    parser.add_options(Settings, Plan, Runtime, Layout, Analysis)
+    parser.add_argument(
+        "--data", type=Path, default=BUNDLED_PROBLEMS, help="problems (default: 150 of GSM8K)"
+    )
+    parser.add_argument("--out", type=Path, help="the cache (default: in results/, named from the settings)")
+    parser.add_exports()
 
-    layout, analysis = given(Layout, args), given(Analysis, args)
-    if args.command == "ask":
-        settings, plan, runtime = given(Settings, args), given(Plan, args), given(Runtime, args)
-        show(ask(args.question, settings, plan, args.answer_type, runtime), format_answer)
-        return
-    if args.command == "show":
-        show(inspect(load(args.file, layout), args.problem), format_problem)
-        return
-    if args.plot:
-        check_plot_path(args.plot)
-    result: Result | Comparison
-    if args.command == "compare":
-        others = [load(path, layout) for path in args.others]
-        result = show(compare(load(args.file, layout), others, analysis), format_comparison)
-    else:
-        result = show(run_or_analyze(args, layout, analysis), format_report)
-    if args.plot:
-        plot(result, args.plot)
+
+def execute_run(args: argparse.Namespace) -> None:
+    settings, plan = from_flags(Settings, args), from_flags(Plan, args)
+    # Refuse these now, not after hours of sampling.
+    vote_sizes(from_flags(Analysis, args), plan.samples)
+    for export, path in chosen_exports(args):
+        export.check(path, plan)
+    run, plan = generate(
+        settings, plan, args.data, args.out, from_flags(Layout, args), from_flags(Runtime, args)
+    )
+    report(run, plan, args)
+
+
+def add_analyze_flags(parser: Parser) -> None:
+    parser.add_argument("file", type=Path, nargs="?", help="default: the one in results/ that was last run")
+    parser.add_argument("--samples", type=int, help="use the first SAMPLES samples of each problem")
+    parser.add_options(Plan, only=["limit"])
+    parser.add_options(Layout, Analysis)
+    parser.add_exports()
+
+
+def execute_analyze(args: argparse.Namespace) -> None:
+    for export, path in chosen_exports(args):
+        export.check(path, None)
+    run = load(args.file or last_run(), from_flags(Layout, args))
+    report(run, best_plan(run, args.samples, args.limit), args)
+
+
+COMMANDS = [
+    Command("run", "generate what the cache lacks, then analyse it", add_run_flags, execute_run),
+    Command("analyze", "analyse a cache or a plain pool, with no model", add_analyze_flags, execute_analyze),
+]
+
+
+def make_parser() -> Parser:
+    parser = Parser(description=__doc__.splitlines()[0], allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=__version__)
+    parsers = parser.add_subparsers(dest="command", required=True)
+    for name, summary, add_flags, execute in COMMANDS + ADDONS.commands:
+        added = parsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.add_argument("--json", action="store_true", help="print JSON in place of text")
+        added.set_defaults(execute=execute)
+        add_flags(added)
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -4080,7 +3720,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
-        execute(make_parser().parse_args(argv))
+        args = make_parser().parse_args(argv)
+        args.execute(args)
         return 0
     except KeyboardInterrupt:
         tell("\nInterrupted. A run keeps what had finished: run the same command again to resume.")
@@ -4103,6 +3744,28 @@ def main(argv: Sequence[str] | None = None) -> int:
         tell(f"error: {error}")
     return 1
 
+
+def load_addons() -> None:
+    """By its path, so that a lone copy never takes the add-ons of another installed version."""
+    name = ADDONS_FOLDER.name
+    # Run as a program, this file is `__main__`, and an add-on's import would make a second copy.
+    sys.modules.setdefault("self_consistency", sys.modules[__name__])
+    spec = spec_from_file_location(name, ADDONS_FOLDER / "__init__.py")
+    if spec and spec.loader and name not in sys.modules:
+        sys.modules[name] = module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+
+
+def __getattr__(name: str) -> Any:
+    """A notebook finds `ask`, `compare` and the like here, though add-ons define them."""
+    if name in ADDONS.names:
+        return ADDONS.names[name]
+    message = f"module {__name__!r} has no attribute {name!r}"
+    raise AttributeError(message if ADDONS.names else missing_addons(f"{message}: any other name"))
+
+
+if ADDONS_FOLDER.is_dir():
+    load_addons()
 
 if __name__ == "__main__":
     sys.exit(main())
