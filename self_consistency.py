@@ -22,9 +22,7 @@ from __future__ import annotations
 import argparse
 import atexit
 import base64
-import codecs
 import copy
-import csv
 import ctypes
 import hashlib
 import io
@@ -184,6 +182,10 @@ ADDONS_FOLDER = Path(__file__).resolve().with_name("self_consistency_addons")
 class Addons:
     """What the folder of add-ons fills in, if it is there. The experiment needs none of it."""
 
+    answer_types: dict[str, AnswerType] = field(default_factory=dict)
+    load_problems: Callable[[Path, Layout], tuple[list[Problem], str]] | None = None
+    load_pool: Callable[[Path, Layout], Run] | None = None
+    sections: list[Section] = field(default_factory=list)  # of the report, after the script's own
     commands: list[Command] = field(default_factory=list)
     exports: list[Export] = field(default_factory=list)
     names: dict[str, object] = field(default_factory=dict)  # served as attributes of this module
@@ -425,9 +427,6 @@ def expected_waits(lengths: Floats, timings: Timings) -> dict[int, float]:
 # The last stated answer counts, read whole; when in doubt, a reply abstains.
 # Every pattern here is bounded or never backtracks far, so any text parses in linear time.
 
-LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
-QUOTES = " \t*_`\"'“”‘’"
-MARKUP = QUOTES + "<>[]{}"
 SENTENCE_END = re.compile(r"[.!?](?:(?<=\w\w\w.)|(?<=[\d)*].))\s|[\n。]")  # not the dot of "St. Louis"
 
 
@@ -437,12 +436,6 @@ def first_sentence(text: str) -> str:
 
 def last_sentence(text: str) -> str:
     return SENTENCE_END.split(text.rstrip().rpartition("\n")[2])[-1]
-
-
-def require_extra(feature: str, module: str, extra: str) -> None:
-    if not find_spec(module):
-        package = module.replace("_", "-")
-        raise UserError(f"{feature} needs {package}: pip install {package}, or uv run --extra {extra}")
 
 
 # ---- Numbers -------------------------------------------------------------------------
@@ -557,165 +550,6 @@ def worked_out(guess: str, working: str, question: str) -> str:
     return closing if closing and is_new_result and not guess_stands else guess
 
 
-# ---- Text, choices, and yes or no ----------------------------------------------------
-
-# An option that a question lists, as its letter and its words.
-OPTION = re.compile(r"(?:^|\s|\\n)\(?([A-Za-z])[).:] ?((?:(?!\\n).){0,300})", re.MULTILINE)
-HEDGE = re.compile(
-    r"^(?:(?:(?:al)?most|likely|probably|perhaps|certainly|clearly|definitely|therefore|thus),? )*"
-)
-STATED_LETTER = re.compile(
-    r"""(?:[Oo]ption\ |[Cc]hoice\ )?
-        (?: \(([A-Za-z])\)
-          | ([A-Za-z]) (?:[).:,*}\]>"] | \s*$ | \ [-(] | \ (?:because|since|as|is|which)\b)
-          | ([B-H])\b )                                    # a bare "A" or "I" may be a word
-        (?!,?\ (?:or\ |and\ )?(?:\([A-Za-z]\)|[A-H]\b(?!\ [a-z])))  # "(A) or (B)" chooses neither""",
-    re.VERBOSE,
-)
-MENTIONED_LETTER = re.compile(r"(?:(?<=\s)\(|\*\*|[Oo]ption |[Cc]hoice )([A-J]|[a-j](?=\)))(?!\w| [a-z]+\*)")
-
-
-def plain_text(text: str) -> str | None:
-    words = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-    words = words.lstrip(QUOTES + ":").rstrip(QUOTES + ".,!。")
-    words = re.sub(r"^[<\[{]([^,<>\[\]{}]*)[>\]}]$", r"\1", words).strip()  # but [2,5] is an interval
-    words = words.removeprefix("the ").removesuffix("です").removesuffix("입니다")
-    number = NUMBER.fullmatch(words.rstrip("%"))
-    return (number and number_value(number)) or words or None
-
-
-def stated_text(statement: str, question: str) -> str | None:
-    quoted = re.match(r"[\s*]*[\"“`](.+?)[\"”`]|\s*(.+?)\*\*(?!\d)", statement)
-    words = (quoted[1] or quoted[2]) if quoted else first_sentence(statement)
-    return plain_text(re.sub(r"^\{(.*)\}$|</answer>.*|\$\.?$", r"\1", words))
-
-
-def closing_text(text: str, question: str) -> str | None:
-    """A quoted or bold phrase in the last sentence, or a reply that is only a few words."""
-    if marked := re.findall(r"(?:\"|“|\*\*)([^\"“”*]{1,80})(?:\"|”|\*\*)", last_sentence(text)):
-        return plain_text(marked[-1])
-    return plain_text(text) if len(text.split()) <= 4 and len(text) <= 80 else None
-
-
-def stated_choice(statement: str, question: str) -> str | None:
-    """A letter, or the exact words of one of the question's options."""
-    found = STATED_LETTER.match(HEDGE.sub("", statement).lstrip(MARKUP + "$"))
-    options = {plain_text(text): letter.upper() for letter, text in OPTION.findall(question)}
-    if found and (letter := "".join(found.groups("")).upper()) in [*LETTERS[:10], *options.values()]:
-        return letter
-    return options.get(stated_text(statement, question) or "")
-
-
-def closing_choice(text: str, question: str) -> str | None:
-    """The one option named inside the last sentence, or a reply that is only an option."""
-    sentence = last_sentence(text).strip()
-    if named := set(MENTIONED_LETTER.findall(sentence)):
-        return named.pop().upper() if len(named) == 1 else None
-    alone = sentence == text.strip() or len(sentence) <= 4
-    return stated_choice(sentence[:300], question) if alone else None
-
-
-def stated_yes_or_no(statement: str, question: str) -> str | None:
-    words = HEDGE.sub("", statement).lstrip(MARKUP + "(")
-    if not (found := re.match(r"(?:(yes|true)|no|false)\b", words, re.IGNORECASE)):
-        return None
-    return "yes" if found[1] else "no"
-
-
-def closing_yes_or_no(text: str, question: str) -> str | None:
-    """A yes or no that stands alone at either end; "no one knows" is not an answer."""
-    alone = r"\b(yes|no)\b(?=[*\"]{0,3}(?:[.,!:;\n]|$))"
-    found = re.search("(?i)" + alone, last_sentence(text)) or re.match(r"(?i)[\s*]*" + alone, text)
-    return found[1].lower() if found else None
-
-
-# ---- Mathematics ---------------------------------------------------------------------
-
-MATH_SECONDS = 2  # for one parse or comparison
-
-
-def stated_math(statement: str, question: str) -> str | None:
-    """LaTeX as it was written. `merge_equal_math` finds the spellings of one expression."""
-    if statement.startswith("{"):  # a box
-        return " ".join(statement[1:-1].split()) or None
-    latex = re.sub(r"^(?:\$+|\\[(\[])", "", statement.strip(QUOTES))
-    latex = re.split(r"(?<!\\)\$|\\[)\]]|\*\*(?!\d)|</answer>", first_sentence(latex))[0]
-    is_prose = re.match(r"[A-Za-z]{2,} [A-Za-z]+ ", latex)
-    return None if is_prose else " ".join(latex.split()).rstrip(".") or None
-
-
-def closing_math(text: str, question: str) -> str | None:
-    """The last formula of the last sentence, or else the last number."""
-    formulas = re.findall(r"\$([^$]{1,200})\$|\\\((.{1,200}?)\\\)", last_sentence(text)[-2000:])
-    if formulas:
-        return stated_math("".join(formulas[-1]), question)
-    return closing_number(respell(text), question)
-
-
-class Formula(NamedTuple):
-    parsed: list[object]  # empty if it is beyond Math-Verify, or too slow
-    values: list[complex]  # of its parts, with a fixed number for each letter; empty if that says nothing
-
-
-def values_of(expression: Any) -> list[complex]:
-    from sympy import Expr, FiniteSet, Interval, MatrixBase, Tuple
-
-    if isinstance(expression, Interval):
-        expression = Tuple(expression.start, expression.end)
-    if isinstance(expression, Tuple | FiniteSet | MatrixBase):
-        return [value for part in expression for value in values_of(part)]
-    if not isinstance(expression, Expr) or expression.is_Symbol:  # an equation, or a word
-        raise TypeError
-    point = {symbol: ord(symbol.name.lower()) / 97.3 for symbol in expression.free_symbols}
-    return [complex(expression.evalf(subs=point))]
-
-
-@cache
-def read_formula(latex: str) -> Formula:
-    from math_verify import LatexExtractionConfig, parse
-    from math_verify.errors import TimeoutException
-    from math_verify.utils import timeout
-
-    parsed: list[object] = []
-    try:  # only the LaTeX reader: Math-Verify's other one passes text to eval
-        box = rf"\boxed{{{latex}}}"
-        parsed = parse(box, [LatexExtractionConfig()], parsing_timeout=MATH_SECONDS, raise_on_error=True)
-        values = timeout(MATH_SECONDS)(values_of)(parsed[0])
-        return Formula(parsed, [] if "%" in latex else values)  # Math-Verify lets 9% equal 9
-    except (TimeoutException, MemoryError, OverflowError):
-        return Formula([], [])
-    except Exception:  # sympy raises many kinds
-        return Formula(parsed, [])
-
-
-@cache
-def same_math(first: str, second: str) -> bool:
-    from math_verify import verify
-
-    if first == second or (first.isdecimal() and second.isdecimal()):
-        return first.lstrip("0") == second.lstrip("0")
-    a, b = read_formula(first), read_formula(second)
-    if a.values and len(a.values) == len(b.values):  # proving two expressions different is slow
-        matches = np.isclose(np.array(a.values)[:, None], b.values, atol=1e-5, equal_nan=True)
-        if not matches.any(axis=1).all():
-            return False
-    return bool(verify(a.parsed, b.parsed, timeout_seconds=MATH_SECONDS))
-
-
-def merge_equal_math(answers: Sequence[str | None], gold: str | None) -> list[str | None]:
-    """Equal expressions take one spelling: the gold answer's, or else the first seen."""
-    require_extra("the answer type math", "math_verify", "math")
-    if threading.current_thread() is not threading.main_thread():
-        raise UserError("the answer type math works only in the main thread, where it can time out")
-    distinct = [gold] if gold else []
-    spellings: dict[str | None, str] = {}
-    for answer in dict.fromkeys(filter(None, answers)):
-        spellings[answer] = next((seen for seen in distinct if same_math(seen, answer)), answer)
-        if spellings[answer] not in distinct:
-            distinct.append(answer)
-    return [spellings.get(answer) for answer in answers]
-
-
 # ---- Finding the answer in a reply ---------------------------------------------------
 
 THINKING_OPENS = re.compile(
@@ -755,21 +589,6 @@ STATEMENT = re.compile(
 STEP = re.compile(r"\n[ \t*#]{0,12}(?:Step (\d\d?)\b|(\d\d?)[.)](?=\** +\S))")
 # The word or sum that a cut-off reply ends in: "#### 12" might have gone on to 120.
 UNFINISHED_END = re.compile(r"(?:[\d$ ,./+*×=-]*(?:[\d,]| ?[+×=/-] ?| \* ?)|[A-Za-z]+)\Z")
-
-
-class AnswerType(NamedTuple):
-    ending: str  # what the built-in prompt asks for
-    stated: Callable[[str, str], str | None]  # reads what follows a marker such as "####"
-    closing: Callable[[str, str], str | None]  # reads a finished reply that has no marker
-
-
-ANSWER_TYPES = {
-    "number": AnswerType("the final number", stated_number, closing_number),
-    "choice": AnswerType("the letter of the right option", stated_choice, closing_choice),
-    "yesno": AnswerType("yes or no", stated_yes_or_no, closing_yes_or_no),
-    "text": AnswerType("the final answer alone", stated_text, closing_text),
-    "math": AnswerType(r"the final answer in \boxed{}", stated_math, closing_math),
-}
 
 
 def with_think_tags(text: str) -> str:
@@ -831,21 +650,39 @@ def is_complete(statement: re.Match[str]) -> bool:
     return bool(statement["boxed"] or SENTENCE_END.search(statement.string + " ", statement.start("rest")))
 
 
+class AnswerType(NamedTuple):
+    ending: str  # what the built-in prompt asks for
+    stated: Callable[[str, str], str | None]  # reads what follows a marker such as "####"
+    closing: Callable[[str, str], str | None]  # reads a finished reply that has no marker
+    respell: Callable[[str], str] = respell
+    is_phrase: bool = False  # so that a reply cut off in it may have been going to say more
+    # For a type whose answers depend on one another: those of some completions of one problem.
+    answers: Callable[[Run, Sequence[Request]], list[str | None]] | None = None
+
+
+def answer_type_named(name: str) -> AnswerType:
+    if name == "number":
+        return AnswerType("the final number", stated_number, closing_number)
+    if name not in ADDONS.answer_types:
+        raise missing_addons(f"the answer type {name}")
+    return ADDONS.answer_types[name]
+
+
 def extract_answer(
     text: str, answer_type: str = "number", finish: str | None = "stop", question: str = ""
 ) -> str | None:
     """The canonical answer of a completion, or None if it abstains."""
-    reader = ANSWER_TYPES[answer_type]
+    reader = answer_type_named(answer_type)
     text = with_think_tags(text)
     reply = before_new_question(text)
     cut_off = finish == "length" and reply == text
     reply = reply.rpartition("</think>")[2].partition("<think>")[0]
-    reply = without_step_numbers(reply if answer_type == "math" else respell(reply))
+    reply = without_step_numbers(reader.respell(reply))
     if cut_off:
         reply = reply[:-100] + UNFINISHED_END.sub("", reply[-100:])
     statements = deque(STATEMENT.finditer(reply), maxlen=100)
     for found in reversed(statements):
-        if cut_off and answer_type in ("text", "math") and not is_complete(found):
+        if cut_off and reader.is_phrase and not is_complete(found):
             continue
         if answer := reader.stated(found["boxed"] or found["rest"], question):
             if answer_type == "number" and not cut_off and not re.search("[0-9]", reply[: found.start()]):
@@ -899,24 +736,8 @@ class Record(NamedTuple):
             value = value[name] if name in value else next(alike, None)
         return value
 
-    def paths(self) -> Iterator[str]:
-        for key, value in self.content.items():
-            yield from (f"{key}.{inner}" for inner in value) if isinstance(value, dict) else [key]
-
-    def require(self, path: str) -> Any:
-        if (value := self.get(path)) is None or (isinstance(value, str) and not value.strip()):
-            names = ", ".join(self.paths())
-            raise self.error(f"the field {path!r} is missing or empty. The fields are: {names}")
-        return value
-
     def error(self, message: str) -> UserError:
         return UserError(f"{self.where}: {message}")
-
-
-# ---- Files ---------------------------------------------------------------------------
-
-FORMATS = "This reads JSON Lines, JSON, .csv, .tsv and .parquet"
-TOTALS = re.compile(r"(?i)\s*(?:(?:grand )?totals?|sum):?\s*")
 
 
 def decode(path: Path, data: bytes) -> str:
@@ -924,7 +745,7 @@ def decode(path: Path, data: bytes) -> str:
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8. {FORMATS}") from None
+        raise UserError(f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8") from None
 
 
 def parse_json(text: str, path: Path, line: int = 1) -> Any:
@@ -933,7 +754,7 @@ def parse_json(text: str, path: Path, line: int = 1) -> Any:
     except (ValueError, RecursionError) as error:
         line += getattr(error, "lineno", 1) - 1
         cause = getattr(error, "msg", error)
-        raise UserError(f"{path}, line {line}: this is not valid JSON ({cause}). {FORMATS}") from None
+        raise UserError(f"{path}, line {line}: this is not valid JSON ({cause})") from None
 
 
 def json_lines(path: Path, text: str) -> list[Record]:
@@ -941,299 +762,34 @@ def json_lines(path: Path, text: str) -> list[Record]:
     return [Record(f"{path}, line {n}", parse_json(line, path, n)) for n, line in lines if line.strip()]
 
 
-def json_records(path: Path, text: str, question_field: str) -> list[Record]:
-    """The objects of JSON Lines, of a JSON array, or of the one array that an object holds."""
-    first_line = text.lstrip().partition("\n")[0].rstrip()
-    line_is_object = first_line.startswith("{") and first_line.endswith("}")
-    if not first_line or (line_is_object and first_line != text.strip()):
-        return json_lines(path, text)
-    whole = parse_json(text, path)
-    if isinstance(whole, dict) and Record("", whole).get(question_field) is None:
-        arrays = [value for value in whole.values() if isinstance(value, list) and value]
-        arrays = [array for array in arrays if isinstance(array[0], dict)]
-        whole = arrays[0] if len(arrays) == 1 else whole
-    if not isinstance(whole, list):
-        return [Record(f"{path}, line 1", whole)]
-    return [Record(f"{path}, record {number}", value) for number, value in enumerate(whole, 1)]
+PLAIN_NUMBER = re.compile(r"-?(?:\d+|[1-9]\d?\d?(?:,\d\d\d)+)(?:\.\d+)?")  # such as 18, -2.5 or 1,200
 
 
-def find_header(lines: list[str], question_field: str) -> tuple[int, list[str], str] | None:
-    """The first row that has the question's column: its index, its cells and its delimiter."""
-    for start, line in enumerate(lines[:100]):
-        for delimiter in ",;\t|":
-            header = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
-            if question_field.casefold() in map(str.casefold, header):
-                return start, header, delimiter
-    return None
-
-
-def table_records(path: Path, text: str, question_field: str, answer_field: str) -> list[Record]:
-    """The rows of a spreadsheet, below its header."""
-    csv.field_size_limit(2**31 - 1)
-    lines = io.StringIO(text).readlines()
-    if not (found := find_header(lines, question_field)):
-        opening = clip(text.strip().partition("\n")[0], 200)
-        raise UserError(f"{path} has no column {question_field!r}: set --question-field. It opens: {opening}")
-    start, header, delimiter = found
-    records = list(table_rows(path, lines, start, header, delimiter, answer_field))
-    if records and TOTALS.fullmatch(str(records[-1].get(question_field))):
-        raise records[-1].error("this looks like a row of totals, not a problem: delete it")
-    return records
-
-
-def table_rows(
-    path: Path, lines: list[str], start: int, header: list[str], delimiter: str, answer_field: str
-) -> Iterator[Record]:
-    if twice := [name for name, times in Counter(map(str.casefold, header)).items() if name and times > 1]:
-        raise UserError(f"{path}, line {start + 1}: two columns are named {twice[0]!r}")
-    rows = csv.reader(lines[start + 1 :], delimiter=delimiter, strict=True, skipinitialspace=True)
-    where = f"{path}, line {start + 2}"
-    try:
-        for cells in rows:
-            record = Record(where, {name: cell for name, cell in zip(header, cells, strict=False) if name})
-            if "".join(cells[len(header) :]).strip():
-                raise record.error(f"it has more cells than the header: quote any text with {delimiter!r}")
-            gold = str(record.get(answer_field)).strip()
-            if delimiter == ";" and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", gold):
-                raise record.error(f"{gold!r} may be thousands or a decimal: write it unmistakably")
-            if "".join(cells).strip():
-                yield record
-            where = f"{path}, line {start + 2 + rows.line_num}"
-    except csv.Error as error:
-        raise UserError(f"{where}: its quotation marks do not pair up ({error})") from None
-
-
-def dataset_records(path: Path, layout: Layout) -> list[Record]:
-    """A Parquet file, or a Hugging Face data set by its name or folder."""
-    require_extra(f"reading {path} as Parquet or a Hugging Face data set", "datasets", "datasets")
-    from datasets import load_dataset
-
-    try:
-        if path.is_file():
-            splits = load_dataset("parquet", data_files={layout.data_split or "test": str(path)})
-        else:
-            splits = load_dataset(str(path), layout.data_config)
-    except Exception as error:  # the hub, datasets and Arrow each raise their own kinds
-        cause = " ".join(str(error.__cause__ or error).split())
-        raise UserError(f"cannot load {path} as a data set (check --data-config): {cause}") from error
-    split = layout.data_split or ("test" if len(splits) > 1 else next(iter(splits)))
-    if split not in splits:
-        raise UserError(f"{path} has no split {split!r}: set --data-split to one of {', '.join(splits)}")
-    return [Record(f"{path}, record {number}", row) for number, row in enumerate(splits[split], 1)]
-
-
-def read_records(path: Path, layout: Layout) -> list[Record]:
-    suffix = path.suffix.lower()
-    question_field = (layout.question_field or "question").split(",")[0].strip()
-    is_hub_name = not path.exists() and suffix not in (".json", ".jsonl", ".csv", ".tsv", ".parquet")
-    if path.is_dir() or is_hub_name or (suffix == ".parquet" and path.exists()):
-        records = dataset_records(path, layout)
-    elif suffix in (".csv", ".tsv"):
-        records = table_records(path, decode(path, path.read_bytes()), question_field, layout.answer_field)
-    else:
-        records = json_records(path, decode(path, path.read_bytes()), question_field)
-    for record in records:
-        if not isinstance(record.content, dict):
-            raise record.error("expected a JSON object")
-    if not records:
-        raise UserError(f"{path} is empty: it holds no problems")
-    return records
-
-
-# ---- Questions and gold answers ------------------------------------------------------
-
-STORY_FIELD = re.compile(
-    r"(?i)\W*(?:body|context|passage|paragraph|story|premise|article|background|scenario|table|text|input)s?"
-)
-OPTIONS_FIELD = re.compile(r"(?i)\W*(?:\w*(?:option|choice)s?[_ ]?\w?|endings?\d?|candidates|(?:op)?[a-b])")
-MONTHS = "january|february|march|april|may|june|july|august|september|october|november|december"
-NOT_A_UNIT = re.compile(rf"(?i)\b(?:is|are|was|were|not|{MONTHS})\b")
-LATEX = re.compile(r"\\[a-zA-Z]{2}|[\w)]\^")
-# Digits that cannot be read, such as "1.234,5" or "She has 9.", must not make a task text.
-NUMBER_TO_CORRECT = re.compile(r"[-$€\d., ]+|\(\d+\)|(?s:(?=.*\d).*[a-z] .*\.)")
-
-
-def read_options(record: Record, paths: str | None) -> list[tuple[str, str]]:
-    """The (label, text) of each option. Options that have no label get their letter."""
-    if paths == "" or (paths is None and not record.get("choices")):
-        return []
-    paths = paths or "choices"
-    options = [record.require(path) for path in paths.split(",")]
-    listed = options[0] if len(options) == 1 else options
-    if isinstance(listed, dict):  # parallel lists of labels and texts, or text by label
-        labels, texts = (Record(record.where, listed).get(key) for key in ("label", "text"))
-        pairs = zip(labels, texts, strict=False) if isinstance(labels, list) and texts else listed.items()
-        listed = [{"label": label, "text": text} for label, text in pairs]
-    if not isinstance(listed, list) or not 2 <= len(listed) <= len(LETTERS):
-        raise record.error(f"{paths!r} must be a list of 2 to 26 options, or set --choices-field A,B,C,D")
-    result = []
-    for letter, item in zip(LETTERS, listed, strict=False):
-        if isinstance(item, dict):
-            inner = Record(record.where, item)
-            label = inner.get("label")
-            result.append((letter if label is None else str(label), str(inner.require("text"))))
-        else:
-            result.append((letter, re.sub(rf"(?i)^\s*(?:\(?{letter}\)|{letter}[.:] )\s*", "", str(item))))
-    return result
-
-
-def read_question(record: Record, paths: str | None, options: Sequence[tuple[str, str]]) -> str:
-    parts = [record.require(path) for path in (paths or "question").split(",")]
-    if inner := next((part for part in parts if not isinstance(part, str | int | float)), None):
-        names = ", ".join(inner) if isinstance(inner, dict) else "a list"
-        raise record.error(f"the question is not text but holds {names}: set --question-field")
-    lines = [f"({letter}) {text}" for letter, (_, text) in zip(LETTERS, options, strict=False)]
-    return "\n".join([" ".join(str(part).strip() for part in parts), *lines])
-
-
-def lists_options(question: str) -> bool:
-    return all(re.search(rf"(?i)(?:^|\W|\\n){letter}[).:]", question) for letter in "AB")
-
-
-def gold_text(value: object) -> str:
-    """The answer itself, from a worked solution or a list of one. Empty if there is none."""
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    if not isinstance(value, str | int | float):
-        return ""
-    for found in deque(STATEMENT.finditer(str(value)), maxlen=1):
-        return found["boxed"][1:-1] if found["boxed"] else first_sentence(found["rest"]).strip()
-    return str(value).strip()
-
-
-def read_gold(text: str, answer_type: str, question: str = "") -> str | None:
-    """A gold answer in canonical form, or None if it is not of this type."""
-    if len(text) > 200:  # a reply's answer is never read that far
-        return None
-    if answer_type == "math":
-        return " ".join(re.sub(r"(?<!\\)\$", "", text).split()).removesuffix(".") or None
-    text = respell(text).strip()
-    if answer_type == "number":  # with a unit, perhaps, but not a date or a sentence
-        text = re.sub(r"^(-?[\d ]+),(\d\d?)$", r"\1.\2", text)
-        may_be_negative = re.fullmatch(r"\([$\d.,]+\)|[$\d.,]+-", text)  # as accountants write it
-        if may_be_negative or len(text.split()) > 8 or NOT_A_UNIT.search(text):
-            return None
-        return stated_number(text, question)
-    if answer_type == "yesno":
-        return {"yes": "yes", "true": "yes", "no": "no", "false": "no"}.get(text.lower().strip(QUOTES + "."))
-    if answer_type == "choice":
-        letter = text.strip(QUOTES + "().").upper()
-        return letter if letter in list(LETTERS[:10]) else None
-    return plain_text(text)
-
-
-def read_gold_option(
-    value: object, options: Sequence[tuple[str, str]], first_index: int | None
-) -> str | None:
-    text = gold_text(value)
-    label = text.strip("().").casefold()
-    if first_index is not None:
-        labels = [str(first_index + position) for position in range(len(options))]
-        label = label.removesuffix(".0")
-    else:
-        labels = [name.casefold() for name, _ in options]
-    if label in labels:
-        return LETTERS[labels.index(label)]
-    # A small integer could count from 0 or from 1, or be an option's text, so it is not guessed.
-    could_be_index = label.isdecimal() and (not isinstance(value, str) or float(label) <= len(options))
-    words = [plain_text(respell(option)) for _, option in options]
-    if first_index is None and not could_be_index and plain_text(respell(text)) in words:
-        return LETTERS[words.index(plain_text(respell(text)))]
-    return None
-
-
-def infer_type(questions: Sequence[str], golds: Sequence[str]) -> str:
-    """The type that most gold answers have, so that a stray one is an error, not a new type."""
-    if not golds:
-        return "choice" if all(map(lists_options, questions)) else FROM_REPLIES
-    unread = [gold for gold in golds if read_gold(gold, "number") is None]
-    if any(LATEX.search(respell(gold)) or "\\frac" in gold for gold in unread):
-        return "math"
-    not_numbers = [gold for gold in unread if not NUMBER_TO_CORRECT.fullmatch(gold)]
-    if 2 * len(not_numbers) <= len(golds):
-        return "number"
-    for answer_type in ("yesno", "choice"):
-        if 2 * sum(read_gold(gold, answer_type) is not None for gold in golds) >= len(golds):
-            return answer_type
-    return "text"
-
-
-def type_of_reply(text: str, finish: str | None, question: str) -> str | None:
-    """What kind of answer a reply gives, for a question that has no gold answer."""
-    if extract_answer(text, "yesno", finish, question):
-        return "yesno"
-    if words := extract_answer(text, "text", finish, question):
-        return "number" if read_gold(words, "number") else "text"
-    number = extract_answer(text, "number", finish, question)
-    return "number" if number and number not in numbers_in(question) else None
-
-
-def has_gold(records: Sequence[Record], answer_field: str) -> bool:
-    """Under the default name, no field that could be a gold answer means that there are none."""
-    if answer_field != Layout.answer_field:
-        return bool(answer_field)
-    likely = re.compile("(?i)answer|correct|solution|target|label|gold|truth")
-    return any(likely.search(key) for record in records for key in record.content)
-
-
-def read_problems(records: Sequence[Record], layout: Layout) -> tuple[list[Problem], str]:
-    """The problems and their answer type. Gold answers are all there or all absent."""
-    options = [read_options(record, layout.choices_field) for record in records]
-    questions = [read_question(r, layout.question_field, o) for r, o in zip(records, options, strict=True)]
-    if layout.answer_index is not None and not all(options):
-        raise UserError("--answer-index needs the options of every problem: set --choices-field")
-    golds = []
-    if has_gold(records, layout.answer_field):
-        golds = [record.require(layout.answer_field) for record in records]
-    texts = [gold_text(gold) for gold in golds]
-    answer_type = layout.answer_type or ("choice" if any(options) else infer_type(questions, texts))
-    problems = [Problem(question, None) for question in questions]
-    for index, gold in enumerate(golds):
-        if answer_type == "choice" and options[index]:
-            canonical = read_gold_option(gold, options[index], layout.answer_index)
-            advice = "the label or text of an option. If it is a position, set --answer-index 0 or 1"
-        else:
-            canonical = read_gold(texts[index], answer_type, questions[index])
-            advice = f"{answer_type}. Correct it, or set --answer-field or --answer-type"
-        if canonical is None:
-            raise records[index].error(f"cannot read the gold answer {clip(repr(gold), 80)} as {advice}")
-        problems[index] = Problem(questions[index], canonical)
-    if answer_type == "math":
-        require_extra("the answer type math", "math_verify", "math")
-    return problems, answer_type
-
-
-def check_nothing_is_left_out(record: Record, layout: Layout) -> None:
-    """Refuse a field that looks like part of the problem, unless the flags say what to do with it."""
-    used = f"{layout.question_field},{layout.answer_field}".casefold().split(",")
-    for name, value in record.content.items():
-        if not value or name.casefold() in used:
-            continue
-        if layout.question_field is None and STORY_FIELD.fullmatch(name):
-            raise record.error(
-                f"the model would not see the field {name!r}. Set --question-field {name},question "
-                "to send it, or --question-field question to leave it out"
-            )
-        if layout.choices_field is None and not record.get("choices") and OPTIONS_FIELD.fullmatch(name):
-            raise record.error(
-                f"the model would not see the field {name!r}. Set --choices-field to the field or fields "
-                "with the options, or to '' to leave them out"
-            )
+def plain_problem(record: Record) -> Problem:
+    """A question and a number, which may follow "####" at the end of a solution, as in GSM8K."""
+    match record.content:
+        case {"question": str(question), "answer": str() | int() | float() as answer, **others}:
+            number = PLAIN_NUMBER.fullmatch(str(answer).rpartition("####")[2].strip())
+            gold = stated_number(number[0], question) if number else None
+            if gold and question.strip() and others.keys() <= {"id"}:
+                return Problem(question.strip(), gold)
+    raise record.error('expected only a "question" and a number as its "answer"')
 
 
 def load_problems(path: Path, layout: Layout = Layout()) -> tuple[list[Problem], str]:
-    """The problems of a file, fit to put to a model, and their answer type."""
-    records = read_records(path, layout)
-    for record in records:
-        record.require((layout.question_field or "question").split(",")[0])
-        check_nothing_is_left_out(record, layout)
-    problems, answer_type = read_problems(records, layout)
-    if answer_type == "choice" and not all(lists_options(problem.question) for problem in problems):
-        raise UserError(
-            "the answers are letters, but the model would see no options: "
-            "set --choices-field, or --answer-type text"
-        )
-    return problems, answer_type
+    """The problems of a file, and their answer type. Anything but plain JSON Lines is handed on."""
+    try:
+        if layout not in (Layout(), Layout(answer_type="number")):
+            raise UserError("a flag for fields or types was given")
+        if not (path.suffix in (".jsonl", ".json") and path.is_file()):
+            raise UserError(f"there is no JSON Lines file {path}")
+        if not (records := json_lines(path, decode(path, path.read_bytes()))):
+            raise UserError(f"{path} is empty")
+        return [plain_problem(record) for record in records], "number"
+    except UserError as error:
+        if not ADDONS.load_problems:
+            raise missing_addons(f"{error}. Other data") from None
+    return ADDONS.load_problems(path, layout)
 
 
 # ---- Prompts -------------------------------------------------------------------------
@@ -1249,7 +805,7 @@ def resolve_prompt(settings: Settings, answer_type: str) -> str:
         if "{question}" not in settings.prompt:
             raise UserError("the prompt must hold {question}, where each question goes")
         return settings.prompt
-    ending = ANSWER_TYPES["text" if answer_type == FROM_REPLIES else answer_type].ending
+    ending = answer_type_named(answer_type).ending
     body = "Q: {question}\nA:" if settings.raw else "{question}"
     # With the instruction first, all prompts share it, and it is prefilled once.
     return f"Solve this problem step by step. On the last line, write #### and then {ending}.\n\n{body}"
@@ -1283,7 +839,6 @@ def opened_thinking(prompt: str) -> str:
 # ======================================================================================
 
 FORMAT, FORMAT_VERSION = "self-consistency", 1
-FIRST_BYTES = json.dumps({"format": FORMAT})[:-1].encode()
 FINISHES = dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence", "stop_token"), "stop")
 FINISHES |= dict.fromkeys(("length", "max_tokens", "max_length", "max_new_tokens", "model_length"), "length")
 
@@ -1343,29 +898,19 @@ class Run:
         return self.saw_unopened_thinking or (unseen_template and not self.saw_finished_reply)
 
     def read(self, request: Request, answer_type: str) -> str | None:
-        """A completion's answer, or for FROM_REPLIES the type of its answer."""
         text, _, _, finish = self.completions[request]
         if finish == "length" and self.may_start_in_thought() and not THINKING_CLOSES.search(text):
             return None
         if (request, answer_type) not in self.parsed:
             question = self.problems[request.problem].question
-            if answer_type == FROM_REPLIES:
-                self.parsed[request, answer_type] = type_of_reply(text, finish, question)
-            else:
-                self.parsed[request, answer_type] = extract_answer(text, answer_type, finish, question)
+            self.parsed[request, answer_type] = extract_answer(text, answer_type, finish, question)
         return self.parsed[request, answer_type]
 
     def answers(self, requests: Sequence[Request]) -> list[str | None]:
         """The answers of some completions of one problem, equal answers in one spelling."""
-        answer_type = self.answer_type
-        if answer_type == FROM_REPLIES:
-            stating = [request for request in requests if STATEMENT.search(self.completions[request].text)]
-            types = Counter(self.read(request, FROM_REPLIES) for request in stating or requests)
-            answer_type = max(("yesno", "number", "text"), key=lambda name: types[name])
-        answers = [self.read(request, answer_type) for request in requests]
-        if answer_type == "math" and requests:
-            return merge_equal_math(answers, self.problems[requests[0].problem].gold)
-        return answers
+        if together := answer_type_named(self.answer_type).answers:
+            return together(self, requests)
+        return [self.read(request, self.answer_type) for request in requests]
 
 
 # ---- Resuming is wanted minus stored -------------------------------------------------
@@ -1440,52 +985,6 @@ def read_completion(record: Record) -> Completion:
     return Completion(text, None if tokens is None else int(tokens), logprob, FINISHES.get(finish))
 
 
-def read_samples(record: Record, paths: str) -> list[Completion]:
-    items = [record.require(path) for path in paths.split(",")]
-    while len(items) == 1 and isinstance(items[0], list):  # lm-evaluation-harness nests its list
-        items = items[0]
-    if len(items) > MAX_POOL:
-        raise record.error(f"{paths!r} must be a list of at most {MAX_POOL:,}")
-    finishes = record.get("finish_reason") or record.get("finish")
-    if not isinstance(finishes, list):
-        finishes = [finishes] * len(items)
-    if len(finishes) != len(items):
-        raise record.error("it must have one finish reason for each completion")
-    return [read_item(record, item, finish) for item, finish in zip(items, finishes, strict=True)]
-
-
-def read_item(record: Record, item: object, finish: object = None) -> Completion:
-    if isinstance(item, str) and finish is None:
-        return Completion(item, finish=None)
-    content = item if isinstance(item, dict) else {"text": item}
-    return read_completion(Record(record.where, {"finish_reason": finish} | content))
-
-
-def read_pool(path: Path, records: Sequence[Record], layout: Layout) -> Run:
-    if "doc_id" in records[0].content:  # lm-evaluation-harness writes every problem once for each filter
-        records = [record for record in records if record.get("filter") == records[0].get("filter")]
-    problems, answer_type = read_problems(records, layout)
-    run = Run(str(path), answer_type, problems, data=path.name)
-    run.has_greedy = any(record.get("greedy") is not None for record in records)
-    sizes = Counter[int]()
-    for problem, record in enumerate(records):
-        samples = read_samples(record, layout.completions_field)
-        sizes[len(samples)] += 1
-        for sample, completion in enumerate(samples):
-            run.add(Request(problem, sample), completion)
-        if run.has_greedy:
-            if record.get("greedy") is None:
-                raise record.error("'greedy' is missing here, though other lines have it")
-            run.add(Request(problem, None), read_item(record, record.get("greedy")))
-    del sizes[0]
-    if not sizes:
-        raise UserError(f"{path} has no completions")
-    # The usual size, so that one short pool cannot shorten the rest.
-    commonest = [size for size in sizes if sizes[size] == max(sizes.values())]
-    run.plans = [Plan(size) for size in sorted(commonest)]
-    return run
-
-
 def read_header(name: str, header: Record) -> Run:
     if (version := header.get("version")) != FORMAT_VERSION:
         raise header.error(
@@ -1552,8 +1051,11 @@ def read_cache(name: str, records: Sequence[Record]) -> Run:
     return run
 
 
-def starts_as_cache(data: bytes) -> bool:
-    return FIRST_BYTES.startswith(data.removeprefix(codecs.BOM_UTF8)[: len(FIRST_BYTES)])
+def is_cache(data: bytes) -> bool:
+    try:
+        return bool(json.loads(re.split(rb"[\r\n]", data, maxsplit=1)[0])["format"] == FORMAT)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return False
 
 
 def without_torn_line(data: bytes) -> bytes:
@@ -1570,14 +1072,17 @@ def load(path: str | Path, layout: Layout = Layout()) -> Run:
     """Read a cache or a plain pool."""
     path = Path(path)
     data = b"" if path.is_dir() else path.read_bytes()
-    if starts_as_cache(data) and (intact := without_torn_line(data)):
-        records = json_lines(path, decode(path, intact))
+    if is_cache(data):
+        run = read_cache(str(path), json_lines(path, decode(path, without_torn_line(data))))
+    elif ADDONS.load_pool:
+        run = ADDONS.load_pool(path, layout)
     else:
-        records = read_records(path, layout)
-    if records[0].get("format") != FORMAT:
-        return read_pool(path, records, layout)
-    run = read_cache(str(path), records)
-    if replace(layout, answer_type=None) != Layout() or layout.answer_type not in (None, run.answer_type):
+        raise missing_addons(f"{path} is not a cache. Another tool's file")
+    asks_otherwise = replace(layout, answer_type=None) != Layout() or layout.answer_type not in (
+        None,
+        run.answer_type,
+    )
+    if run.settings and asks_otherwise:
         raise UserError(f"{path} is a cache, whose fields and answer type ({run.answer_type}) are fixed")
     return run
 
@@ -1590,18 +1095,25 @@ def read_opening(path: Path) -> Run | None:
     return None
 
 
+def lines_with(key: str, data: bytes) -> Iterator[Json]:
+    """The lines of a cache that have a key, the last first. Most lines need not be parsed for that."""
+    for line in reversed(data.splitlines()):
+        with suppress(ValueError):
+            if key.encode() in line and key in (content := json.loads(line)):
+                yield content
+
+
 def caches_by_last_run() -> list[Path]:
     """The files in results/ that hold completions, the one that was last run first."""
-    last_run = {}
+    times = {}
     for path in RESULTS.glob("*.jsonl"):
         data = path.read_bytes()
-        if starts_as_cache(data) and b'{"problem"' not in data:
+        if not data or (is_cache(data) and not any(lines_with("problem", data))):
             continue
-        last_run[path] = path.stat().st_mtime  # for a file that records no time of its own
-        with suppress(IndexError, ValueError):
-            started = re.findall(rb'\{"plan".*?"started": "([^"]+)"', data)[-1]
-            last_run[path] = datetime.fromisoformat(started.decode()).timestamp()
-    return sorted(last_run, key=last_run.__getitem__, reverse=True)
+        times[path] = path.stat().st_mtime  # for a file that records no time of its own
+        with suppress(StopIteration, ValueError, TypeError):
+            times[path] = datetime.fromisoformat(next(lines_with("started", data))["started"]).timestamp()
+    return sorted(times, key=times.__getitem__, reverse=True)
 
 
 # ---- Telling one experiment from another ---------------------------------------------
@@ -1697,10 +1209,11 @@ class CacheWriter:
         self.file = file
         self.device: str | None = None
         file.seek(0)
-        if not starts_as_cache(data := file.read()):
-            raise UserError(f"{path} is not a cache as this program writes it: choose another --out")
-        self.intact = without_torn_line(data)
+        data = file.read()
         header = json.dumps({"format": FORMAT, "version": FORMAT_VERSION, "settings": settings}).encode()
+        if not (is_cache(data) or header.startswith(data)):  # a crash can tear the first line too
+            raise UserError(f"{path} is not a cache: choose another --out")
+        self.intact = without_torn_line(data)
         self.run = read_cache(str(path), json_lines(path, decode(path, self.intact or header)))
         self.opening = b"" if self.intact else header  # what must come before the first new line
         if not self.intact.endswith(b"\n"):
@@ -2171,6 +1684,9 @@ def estimate_cells(entry: Estimate) -> list[str | None]:
     ]
 
 
+Section = Callable[[Result], Iterator[str]]  # gives blocks of Markdown, or none where it does not apply
+
+
 def title(result: Result) -> str:
     return result["model"] or Path(result["file"]).name
 
@@ -2207,7 +1723,6 @@ def heading_section(result: Result) -> Iterator[str]:
 def accuracy_section(result: Result) -> Iterator[str]:
     stop = result["early_stop"] if result["early_stopped"] else None
     if not (stop or result["majority"]):
-        yield from winners_section(result)
         return
     rows = []
     if result["greedy"]:
@@ -2227,15 +1742,6 @@ def accuracy_section(result: Result) -> Iterator[str]:
         "Ties share the credit." if result["ties"] == "split" else "A tie goes to the answer seen first.",
         last,
     )
-
-
-def winners_section(result: Result) -> Iterator[str]:
-    rows = []
-    for problem in result["per_problem"]:
-        names = ("tie: " if len(problem["winners"]) > 1 else "") + ", ".join(problem["winners"])
-        rows.append([problem["id"], literal(clip(names, 40)) or "no answer", percent(problem["agreement"])])
-    yield "## Winners (there are no gold answers)"
-    yield table(["Problem", "Winner", "Agreement, %"], rows)
 
 
 def cost_section(result: Result) -> Iterator[str]:
@@ -2332,7 +1838,7 @@ def agreement_section(result: Result) -> Iterator[str]:
 
 def format_report(result: Result) -> str:
     """The result of `analyze` as Markdown that also reads well in a terminal."""
-    sections = [heading_section, accuracy_section, cost_section, outcome_section]
+    sections = [heading_section, accuracy_section, *ADDONS.sections, cost_section, outcome_section]
     if result["pool"] > 1:
         sections += [steps_section, weighting_section, stopping_section, agreement_section]
     return "\n\n".join(block for section in sections for block in section(result))
@@ -3204,7 +2710,8 @@ class Server:
     libraries = ("openai",)
 
     def __init__(self, settings: Settings, runtime: Runtime, prompts: Sequence[str]) -> None:
-        require_extra("--base-url", "openai", "server")
+        if not find_spec("openai"):
+            raise UserError("--base-url needs openai: pip install openai, or uv run --extra server")
         import httpx2
         import openai
 

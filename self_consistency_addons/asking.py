@@ -23,8 +23,8 @@ from self_consistency import (
     prepare,
     print_result,
     printable,
-    read_problems,
 )
+from self_consistency_addons.problems import read_problems
 from self_consistency_addons.showing import Reply, Votes, format_completion, format_votes, inspect
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TypedDict, final
 
 from self_consistency import (
-    LETTERS,
     MANY_CUT_OFF,
     Analysis,
     Command,
@@ -48,6 +47,7 @@ from self_consistency import (
     vote,
     vote_sizes,
 )
+from self_consistency_addons.words import LETTERS
 
 
 class Difference(TypedDict):

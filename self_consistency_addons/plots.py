@@ -19,10 +19,10 @@ from self_consistency import (
     counted,
     data_and_type,
     printable,
-    require_extra,
     title,
 )
 from self_consistency_addons.comparison import Comparison, run_label
+from self_consistency_addons.extras import require_extra
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -177,7 +177,7 @@ def test_a_prompts_own_label_starts_a_new_question():
     assert sc.before_new_question("四つ。\n\n問題：次", label) == "四つ。\n"
 
 
-@pytest.mark.parametrize("answer_type", sc.ANSWER_TYPES)
+@pytest.mark.parametrize("answer_type", sc.TYPE_NAMES)
 def test_parsers_never_raise(answer_type):
     pieces = [*"0159 .,/-−$={}()*\n\"'e:½٣²\x00\ud800", "####", r"\boxed{", r"\frac{", "<think>"]
     pieces += ["</think>", "The answer is ", "Final answer:", "\nQ:", "yes", "(a)", "答えは", "\nStep "]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-import self_consistency as sc
+from self_consistency_addons import latex
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_an_answer_needs_no_box(answers, reply):
 
 
 def test_a_monstrous_expression_cannot_hang_the_analysis(answers, monkeypatch):
-    monkeypatch.setattr(sc, "MATH_SECONDS", 1)
+    monkeypatch.setattr(latex, "MATH_SECONDS", 1)
     monsters = ["9^{9^{9^{9}}}", "(10^{9})!", "(" * 90 + "1" + ")" * 90 + "+x"]
     assert answers(r"\pi", *boxed(*monsters, r"\pi")) == [*monsters, r"\pi"]
 
