@@ -44,10 +44,21 @@ from datetime import datetime
 from fractions import Fraction
 from functools import cache, partial
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
-from itertools import accumulate, chain, cycle, islice, pairwise, takewhile
+from itertools import accumulate, chain, cycle, islice, pairwise
 from pathlib import Path
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, NoReturn, TypedDict, TypeVar, cast, final
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    BinaryIO,
+    NamedTuple,
+    NoReturn,
+    Protocol,
+    TypedDict,
+    TypeVar,
+    cast,
+    final,
+)
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import numpy as np
@@ -185,7 +196,12 @@ class Addons:
     answer_types: dict[str, AnswerType] = field(default_factory=dict)
     load_problems: Callable[[Path, Layout], tuple[list[Problem], str]] | None = None
     load_pool: Callable[[Path, Layout], Run] | None = None
-    sections: list[Section] = field(default_factory=list)  # of the report, after the script's own
+    early_stopping: Callable[[Run, Plan], Quota] | None = None
+    figures: list[Callable[[Result, Pools, Analysis], None]] = field(
+        default_factory=list
+    )  # each adds to a result
+    headlines: list[Section] = field(default_factory=list)  # for a report that has no maj@N
+    sections: list[Section] = field(default_factory=list)  # at the end of the report
     commands: list[Command] = field(default_factory=list)
     exports: list[Export] = field(default_factory=list)
     names: dict[str, object] = field(default_factory=dict)  # served as attributes of this module
@@ -312,87 +328,6 @@ def winners(answers: Sequence[str | None]) -> list[str]:
     ballots = to_ballots(answers)
     leads = leaders(ballots[None])[0, ballots]
     return list(dict.fromkeys(str(answers[index]) for index in np.flatnonzero(leads).tolist()))
-
-
-# ---- Weighting by probability --------------------------------------------------------
-
-
-def weighted_votes(ballots: Ints, logprobs: Floats, tokens: Floats, ties: str) -> dict[str, Floats]:
-    """The credit under each rule of the paper's Table 1, in log space."""
-    counts, rows = np.maximum(1, tally(ballots)), np.arange(len(ballots))[:, None]
-    credits = {}
-    for name, logs in (("normalized", logprobs / np.maximum(1, tokens)), ("unnormalized", logprobs)):
-        likeliest = np.full(counts.shape, -np.inf)  # of each answer's paths
-        np.maximum.at(likeliest, (rows, ballots), logs)
-        relative = np.maximum(1, tally(ballots, np.exp(logs - likeliest[rows, ballots])))
-        for rule, total in (("sum", relative), ("average", relative / counts)):
-            # Rounding lets sums that are equal, but added in another order, tie.
-            credits[f"{rule}_{name}"] = vote(ballots, ties, np.round(likeliest + np.log(total), 9))
-    credits["likeliest"] = vote(ballots, ties, likeliest)
-    return credits
-
-
-# ---- Stopping early ------------------------------------------------------------------
-
-THRESHOLDS = (0.8, 0.9, 0.95, 0.99)
-
-
-@cache
-def votes_to_stop(threshold: float, pool: int) -> Ints:
-    """For each count b of the runner-up, the least count a of a leader that stops sampling.
-
-    P(p > 1/2) under Beta(a + 1, b + 1) is the share of the 2^(a+b+1) runs of coin flips that
-    have at most a heads. Pascal's rule updates their number exactly.
-    """
-    needed = np.full(pool + 1, 2 * pool)
-    a, b = 0, 0
-    at_most, exactly = 1, 1  # runs with at most a heads, and with exactly a
-    while a + b <= pool:
-        flips = a + b + 1
-        if at_most / 2**flips >= threshold:
-            needed[b] = a
-            at_most = 2 * at_most - exactly
-            exactly = exactly * (flips + 1) // (b + 2)
-            b += 1
-        else:
-            at_most = 2 * at_most + exactly * (b + 1) // (a + 1)
-            exactly = exactly * (flips + 1) // (a + 1)
-            a += 1
-    return needed
-
-
-def top_two(ballots: Ints) -> tuple[Ints, Ints]:
-    """The leader's count and the runner-up's, after each of [rows, n] ballots."""
-    order = np.argsort(ballots, axis=1, kind="stable")
-    places = np.arange(ballots.shape[1])
-    opens_group = np.diff(np.take_along_axis(ballots, order, axis=1), prepend=-1) > 0
-    counts = np.zeros_like(order)  # of each ballot's own answer, so far
-    np.put_along_axis(counts, order, 1 + places - np.maximum.accumulate(places * opens_group, axis=1), axis=1)
-    counts *= ballots != ABSTAIN
-    leader = np.maximum.accumulate(counts, axis=1)
-    leads = np.diff(leader, prepend=0) > 0
-    return leader, np.maximum.accumulate(counts * ~leads, axis=1)
-
-
-def samples_to_stop(leader: Ints, runner_up: Ints, threshold: float) -> Ints:
-    stops = leader >= votes_to_stop(threshold, leader.shape[1])[runner_up]
-    stops[:, -1] = True
-    return np.asarray(1 + stops.argmax(axis=1))
-
-
-def replay_stopping(ballots: Ints, tokens: Floats, analysis: Analysis) -> Floats:
-    """[thresholds, 3, problems]: the mean credit, samples and tokens, had sampling stopped early."""
-    problems, pool = ballots.shape
-    totals = np.zeros((len(THRESHOLDS), 3, problems))
-    for owners, order in shuffles(problems, pool, analysis.trials):
-        shuffled, spent = ballots.take(order), tokens.take(order).cumsum(axis=1)
-        leader, runner_up = top_two(shuffled)
-        for threshold, (credit, samples, cost) in zip(THRESHOLDS, totals, strict=True):
-            drawn = samples_to_stop(leader, runner_up, threshold)
-            np.add.at(credit, owners, vote(shuffled * (np.arange(pool) < drawn[:, None]), analysis.ties))
-            np.add.at(samples, owners, drawn.astype(float))
-            np.add.at(cost, owners, spent[np.arange(len(drawn)), drawn - 1])
-    return totals / analysis.trials
 
 
 # ---- The wait for one question -------------------------------------------------------
@@ -916,46 +851,38 @@ class Run:
 # ---- Resuming is wanted minus stored -------------------------------------------------
 
 
-def stopping_points(run: Run, problem: int, samples: int, threshold: float) -> tuple[int, int]:
-    """The soonest that the vote can be confident, and that its leader can be out of reach.
+class Quota:
+    """Which completions a plan wants of a run: for each problem, a greedy one and a full pool."""
 
-    Samples are read in their own order, never that of finishing. One that is not there yet
-    is taken to go to the leader.
-    """
-    there = np.array([(problem, sample) in run.completions for sample in range(samples)])
-    ballots = np.full((1, samples), ABSTAIN)
-    ballots[0, there] = to_ballots(run.answers([Request(problem, n) for n in np.flatnonzero(there).tolist()]))
-    leader, runner_up = top_two(ballots)
-    leader += np.cumsum(~there)
-    out_of_reach = leader[0] - runner_up[0] > np.arange(samples)[::-1]
-    out_of_reach[-1] = True
-    return int(samples_to_stop(leader, runner_up, threshold)[0]), 1 + int(out_of_reach.argmax())
+    def __init__(self, run: Run, plan: Plan) -> None:
+        self.run, self.plan = run, plan
+        self.problems = range(len(run.problems))[: plan.limit]
 
+    def samples(self, problem: int) -> int:
+        return self.plan.samples
 
-def missing(run: Run, problem: int, plan: Plan) -> list[Request]:
-    """The completions that a plan is already sure to need, and the run lacks."""
-    samples = plan.samples
-    if plan.early_stop:
-        samples = min(stopping_points(run, problem, samples, plan.early_stop))
-    wanted = [Request(problem, None)] if run.has_greedy else []
-    wanted += [Request(problem, sample) for sample in range(samples)]
-    return [request for request in wanted if request not in run.completions]
+    def voters(self, problem: int) -> list[Request]:
+        return [Request(problem, sample) for sample in range(self.samples(problem))]
 
+    def missing(self, problem: int) -> list[Request]:
+        wanted = [Request(problem, None)] if self.run.has_greedy else []
+        wanted += [Request(problem, sample) for sample in range(self.samples(problem))]
+        return [request for request in wanted if request not in self.run.completions]
 
-def voters(run: Run, problem: int, plan: Plan) -> list[Request]:
-    """The samples of a finished problem that vote."""
-    samples = plan.samples
-    if plan.early_stop:
-        samples, _ = stopping_points(run, problem, samples, plan.early_stop)
-    return list(takewhile(run.completions.__contains__, (Request(problem, n) for n in range(samples))))
+    def finished(self) -> list[int]:
+        return [problem for problem in self.problems if not self.missing(problem)]
+
+    def draw(self, engine: Engine, queue: deque[Request], asked: set[Request], tick: Tick) -> Finished:
+        """A quota that learns from the completions may add to `queue`, and then to `asked`."""
+        return engine.generate(queue, tick)
 
 
-def finished(run: Run, plan: Plan) -> list[int]:
-    problems = range(len(run.problems))[: plan.limit]
-    unfinished = {problem for problem in problems if missing(run, problem, plan)}
-    if plan.early_stop:  # easy problems finish first, so those beyond a gap would flatter the result
-        problems = problems[: min(unfinished - set(run.refused), default=None)]
-    return [problem for problem in problems if problem not in unfinished]
+def quota(run: Run, plan: Plan) -> Quota:
+    if not plan.early_stop:
+        return Quota(run, plan)
+    if not ADDONS.early_stopping:
+        raise missing_addons("early stopping")
+    return ADDONS.early_stopping(run, plan)
 
 
 def best_plan(run: Run, samples: int | None = None, limit: int | None = None) -> Plan:
@@ -963,7 +890,7 @@ def best_plan(run: Run, samples: int | None = None, limit: int | None = None) ->
     plans = [Plan(plan.samples if samples is None else samples, limit, plan.early_stop) for plan in run.plans]
     return max(
         dict.fromkeys(reversed(plans)),
-        key=lambda plan: (len(finished(run, plan)) * plan.samples, not plan.early_stop),
+        key=lambda plan: (len(quota(run, plan).finished()) * plan.samples, not plan.early_stop),
         default=Plan(),
     )
 
@@ -1287,13 +1214,6 @@ class Majority(Estimate, PassAtN):
     step_gain_ci: list[float] | None
 
 
-class Stopped(Estimate):
-    threshold: float
-    samples: float
-    token_share: float | None
-    replayed: bool
-
-
 class Cost(TypedDict, total=False):
     completions: int
     tokens: float | None
@@ -1302,12 +1222,6 @@ class Cost(TypedDict, total=False):
     wait_seconds: float | None  # for one question's samples, drawn together
     wait_multiple: float | None  # of the wait for one sample
     one_at_a_time_seconds: float | None
-
-
-class Agreement(TypedDict):
-    share: str
-    problems: int
-    accuracy: float | None
 
 
 class ProblemResult(TypedDict):
@@ -1340,12 +1254,12 @@ class Result(TypedDict):
     identical: int
     greedy: Estimate | None
     majority: dict[str, Majority] | None
-    weighting: dict[str, Estimate] | None
-    early_stop: Stopped | None
-    stopping: list[Stopped] | None
+    weighting: dict[str, Estimate] | None  # add-ons fill in this, the next two, and `agreement`
+    early_stop: Mapping[str, Any] | None
+    stopping: Sequence[Mapping[str, Any]] | None
     outcomes: dict[str, int] | None
     stuck: dict[str, int] | None
-    agreement: list[Agreement] | None
+    agreement: Sequence[Mapping[str, Any]] | None
     cost: dict[str, Cost] | None
     devices: list[str]
     timed_on: str | None
@@ -1365,8 +1279,9 @@ class Pools:
         # Past an early stop, a problem abstains at no cost. What is unknown is NaN.
         self.ballots = np.full((len(ids), plan.samples), ABSTAIN, np.int16)
         self.tokens, self.logprobs = np.zeros((2, *self.ballots.shape))
+        wanted = quota(run, plan)
         for row, problem in enumerate(ids):
-            requests = voters(run, problem, plan)
+            requests = wanted.voters(problem)
             samples = [run.completions[request] for request in requests]
             answers = run.answers([*requests, Request(problem, None)] if run.has_greedy else requests)
             self.greedy_answers.append(answers.pop() if run.has_greedy else None)
@@ -1427,37 +1342,6 @@ def describe_majority(pools: Pools, ns: Sequence[int], analysis: Analysis) -> di
     return described
 
 
-def describe_real_stop(pools: Pools, credits: Floats, threshold: float, analysis: Analysis) -> Stopped:
-    return {
-        **estimate(credits, pools.greedy, analysis),
-        "threshold": threshold,
-        "samples": pools.drawn / len(pools.ids),
-        "token_share": None,
-        "replayed": False,
-    }
-
-
-def describe_replayed_stops(pools: Pools, analysis: Analysis) -> list[Stopped]:
-    replays = replay_stopping(pools.ballots, pools.tokens, analysis)
-    return [
-        {
-            **estimate(credits, pools.greedy, analysis),
-            "threshold": threshold,
-            "samples": float(samples.mean()),
-            "token_share": none_if_nan(tokens.sum() / (pools.tokens.sum() or math.nan)),
-            "replayed": True,
-        }
-        for threshold, (credits, samples, tokens) in zip(THRESHOLDS, replays, strict=True)
-    ]
-
-
-def describe_weighting(pools: Pools, credits: Floats, analysis: Analysis) -> dict[str, Estimate] | None:
-    if np.isnan(pools.logprobs + pools.tokens).any():
-        return None
-    rules = {"majority": credits} | weighted_votes(pools.ballots, pools.logprobs, pools.tokens, analysis.ties)
-    return {name: estimate(scores, credits, analysis) for name, scores in rules.items()}
-
-
 def describe_problems(pools: Pools, credits: Floats) -> list[ProblemResult]:
     described: list[ProblemResult] = []
     for row, answers in enumerate(pools.answers):
@@ -1476,16 +1360,6 @@ def describe_problems(pools: Pools, credits: Floats) -> list[ProblemResult]:
                 stuck=kind_of_stuck(share) if verdict == "stuck" else None,
             )
         )
-    return described
-
-
-def describe_agreement(problems: Sequence[ProblemResult], credits: Floats) -> list[Agreement]:
-    quarters = np.floor([4 * problem["agreement"] for problem in problems])
-    described = []
-    for quarter, share in enumerate(("under 25%", "25% to 49%", "50% to 74%", "75% to 99%", "100%")):
-        scores = credits[quarters == quarter]
-        accuracy = float(scores.mean()) if len(scores) else None
-        described.append(Agreement(share=share, problems=len(scores), accuracy=accuracy))
     return described
 
 
@@ -1543,7 +1417,10 @@ def caveats(pools: Pools) -> list[str]:
         notes.append(f"The server refused these problems: {', '.join(map(str, refused))}.")
     largest = max(1 + (request.sample or 0) for request in run.completions)
     largest = max([largest, *(other.samples for other in run.plans)])
-    if largest > plan.samples and (full := len(finished(run, replace(plan, samples=largest)))) < planned:
+    if (
+        largest > plan.samples
+        and (full := len(quota(run, replace(plan, samples=largest)).finished())) < planned
+    ):
         notes.append(f"A larger pool (--samples {largest}) is finished for only {counted(full, 'problem')}.")
     return notes
 
@@ -1559,7 +1436,7 @@ def model_name(settings: Json, identity: Mapping[str, str]) -> str:
 def analyze(run: Run, analysis: Analysis = Analysis(), plan: Plan | None = None) -> Result:
     """Every figure of the report, for the finished problems of a plan."""
     plan = plan or best_plan(run)
-    if not (ids := finished(run, plan)):
+    if not (ids := quota(run, plan).finished()):
         raise UserError(f"{run.name} has no finished problem with {counted(plan.samples, 'sample')} yet")
     ns = [] if plan.early_stop else vote_sizes(analysis, plan.samples)
     pools = Pools(run, plan, ids)
@@ -1600,14 +1477,10 @@ def analyze(run: Run, analysis: Analysis = Analysis(), plan: Plan | None = None)
         result["greedy"] = estimate(pools.greedy, None, analysis)
         result["outcomes"] = {name: outcomes[name] for name in ("kept", "rescued", "broken", "tied", "stuck")}
         result["stuck"] = {name: stuck[name] for name in ("systematic", "mixed", "scattered")}
-    if pools.has_gold and plan.early_stop:
-        result["early_stop"] = describe_real_stop(pools, credits, plan.early_stop, analysis)
-    elif pools.has_gold:
+    if pools.has_gold and ns:
         result["majority"] = describe_majority(pools, ns, analysis)
-        result["weighting"] = describe_weighting(pools, credits, analysis)
-        result["stopping"] = stopping = describe_replayed_stops(pools, analysis)
-        result["early_stop"] = stopping[THRESHOLDS.index(0.95)]
-        result["agreement"] = describe_agreement(problems, credits)
+    for add_figures in ADDONS.figures:
+        add_figures(result, pools, analysis)
     return result
 
 
@@ -1720,28 +1593,24 @@ def heading_section(result: Result) -> Iterator[str]:
     )
 
 
-def accuracy_section(result: Result) -> Iterator[str]:
-    stop = result["early_stop"] if result["early_stopped"] else None
-    if not (stop or result["majority"]):
-        return
-    rows = []
-    if result["greedy"]:
-        rows.append(["greedy", *estimate_cells(result["greedy"]), None])
-    if stop:
-        rows.append(["stopped", *estimate_cells(stop), None])
-    for n, entry in (result["majority"] or {}).items():
-        rows.append([f"maj@{n}", *estimate_cells(entry), percent(entry["pass"])])
-    last = "pass@N is the chance that any of the N is right, which no vote can beat."
-    if stop:
-        last = f"Sampling stopped at confidence {stop['threshold']:g}, after {stop['samples']:.1f} samples "
-        last += "on average. Run without --early-stop to fill the pools for maj@N."
+def accuracy_blocks(result: Result, votes: list[list[str | None]], remark: str) -> Iterator[str]:
+    greedy = [["greedy", *estimate_cells(result["greedy"]), None]] if result["greedy"] else []
     yield "## Accuracy, %"
-    yield table(["Vote", "Accuracy", "95% interval", "Gain", "95% interval", "pass@N"], rows)
+    yield table(["Vote", "Accuracy", "95% interval", "Gain", "95% interval", "pass@N"], greedy + votes)
     yield paragraph(
-        "Gain is over greedy, paired by problem." if result["greedy"] else None,
+        "Gain is over greedy, paired by problem." if greedy else None,
         "Ties share the credit." if result["ties"] == "split" else "A tie goes to the answer seen first.",
-        last,
+        remark,
     )
+
+
+def accuracy_section(result: Result) -> Iterator[str]:
+    if majority := result["majority"]:
+        votes = [
+            [f"maj@{n}", *estimate_cells(entry), percent(entry["pass"])] for n, entry in majority.items()
+        ]
+        remark = "pass@N is the chance that any of the N is right, which no vote can beat."
+        yield from accuracy_blocks(result, votes, remark)
 
 
 def cost_section(result: Result) -> Iterator[str]:
@@ -1802,56 +1671,31 @@ def steps_section(result: Result) -> Iterator[str]:
         yield paragraph("Each gain is paired by problem, and returns diminish where the last column falls.")
 
 
-def weighting_section(result: Result) -> Iterator[str]:
-    if not result["weighting"]:
-        return
-    rows = [[name.replace("_", ", "), *estimate_cells(entry)] for name, entry in result["weighting"].items()]
-    rows[0][3:] = None, None  # the majority against itself
-    yield f"## Weighting all {result['pool']} samples by probability, %"
-    yield table(["Rule", "Accuracy", "95% interval", "vs maj.", "95% interval"], rows)
-    yield paragraph(
-        "These are the rules of Wang et al.'s Table 1, where a low score is no fault: an average ignores how "
-        "many samples agree, and without normalizing for length one short sample outweighs the rest."
-    )
-
-
-def stopping_section(result: Result) -> Iterator[str]:
-    if not result["stopping"]:
-        return
-    rows = []
-    for stop in result["stopping"]:
-        spent = [f"{stop['samples']:.1f}", percent(stop["token_share"])]
-        rows.append([f"{stop['threshold']:.2f}", percent(stop["accuracy"]), span(stop["ci"]), *spent])
-    yield "## Early stopping, replayed"
-    yield table(["Confidence", "Accuracy, %", "95% interval", "Mean samples", "Tokens, %"], rows)
-    yield paragraph("Each row shows what stopping at that confidence in a problem's leader keeps and costs.")
-
-
-def agreement_section(result: Result) -> Iterator[str]:
-    if not result["agreement"]:
-        return
-    rows = [[band["share"], band["problems"], percent(band["accuracy"])] for band in result["agreement"]]
-    yield "## Accuracy by agreement"
-    yield table(["Winner's share", "Problems", "Accuracy, %"], rows)
-    yield paragraph("If accuracy climbs with the winner's share, that share can serve as a confidence score.")
-
-
 def format_report(result: Result) -> str:
     """The result of `analyze` as Markdown that also reads well in a terminal."""
-    sections = [heading_section, accuracy_section, *ADDONS.sections, cost_section, outcome_section]
+    sections = [heading_section, accuracy_section, *ADDONS.headlines, cost_section, outcome_section]
     if result["pool"] > 1:
-        sections += [steps_section, weighting_section, stopping_section, agreement_section]
+        sections += [steps_section, *ADDONS.sections]
     return "\n\n".join(block for section in sections for block in section(result))
 
 
 # ======================================================================================
 # Engines: requests in, completions out as they finish
 # ======================================================================================
-# An engine's `generate` drains a queue, which its caller may add to between completions,
-# and reports new tokens to a callback.
 
 Finished = Iterator[tuple[Request, Completion]]
-Tick = Callable[[int], object]
+Tick = Callable[[int], object]  # is told how many tokens have been drawn since the last call
+
+
+class Engine(Protocol):
+    """A model that is ready to draw. `Decoder` is the script's own."""
+
+    settings: Settings
+    batch_size: int
+    in_lockstep: bool  # whether completions advance together, so that a few more cost little time
+
+    def generate(self, queue: deque[Request], tick: Tick) -> Finished:
+        """Drain the queue, which the caller may add to between completions."""
 
 
 def end_at_new_question(completion: Completion, settings: Settings) -> Completion:
@@ -2483,6 +2327,7 @@ class Decoder:
     """Continuous batching on mlx-lm's models, with each prompt prefilled once."""
 
     libraries = ("mlx", "mlx-lm", "transformers")
+    in_lockstep = True
 
     def __init__(
         self, settings: Settings, runtime: Runtime, prompts: Sequence[str], date: datetime | None = None
@@ -2708,6 +2553,7 @@ class Server:
     """One request for each completion, since servers ignore or cap `n`."""
 
     libraries = ("openai",)
+    in_lockstep = False
 
     def __init__(self, settings: Settings, runtime: Runtime, prompts: Sequence[str]) -> None:
         if not find_spec("openai"):
@@ -2923,26 +2769,14 @@ def kept_awake() -> Iterator[None]:
 
 
 def generate_missing(
-    run: Run, plan: Plan, engine: Decoder | Server, store: Callable[[Request, Completion], None]
+    run: Run, plan: Plan, engine: Engine, store: Callable[[Request, Completion], None]
 ) -> None:
-    """Draw what a run lacks. Early stopping asks for a sample as soon as it is sure to be needed."""
-    problems = range(len(run.problems))[: plan.limit]
-    queue = deque(request for problem in problems for request in missing(run, problem, plan))
+    wanted = quota(run, plan)
+    queue = deque(request for problem in wanted.problems for request in wanted.missing(problem))
     asked = set(queue)
     with progress_bar(asked, run, engine.settings.max_tokens) as tick, kept_awake():
-        for request, completion in engine.generate(queue, tick):
+        for request, completion in wanted.draw(engine, queue, asked, tick):
             store(request, completion)
-            if not plan.early_stop:
-                continue
-            more = [request for request in missing(run, request.problem, plan) if request not in asked]
-            # As a local batch drains, its rows are free and its steps are not. So a problem
-            # that needs over half its pool gets the rest at once, not in many short rounds.
-            draining = isinstance(engine, Decoder) and len(queue) < engine.batch_size // 4
-            if draining and more and (more[-1].sample or 0) >= plan.samples / 2:
-                whole = missing(run, request.problem, replace(plan, early_stop=None))
-                more = [request for request in whole if request not in asked]
-            asked.update(more)
-            queue.extendleft(reversed(more))
 
 
 # ---- `run` and `ask` -----------------------------------------------------------------
@@ -3045,7 +2879,7 @@ class Experiment:
         run, now = writer.run, datetime.now().astimezone()
         self.check_continues(run)
         problems = self.problems[: plan.limit]
-        if len(finished(run, plan)) == len(problems) and not self.runtime.retime:
+        if len(quota(run, plan).finished()) == len(problems) and not self.runtime.retime:
             if self.has_news_for(run, plan):
                 self.begin(writer, plan, now, {})
             return

@@ -1,7 +1,21 @@
 """Everything beyond the default experiment. Importing this plugs each module into the script."""
 
 from self_consistency import ADDONS, FROM_REPLIES
-from self_consistency_addons import asking, comparison, latex, plots, pools, problems, showing, untyped, words
+from self_consistency_addons import (
+    agreement,
+    asking,
+    comparison,
+    early_stopping,
+    latex,
+    plots,
+    pools,
+    problems,
+    showing,
+    stopping_report,
+    untyped,
+    weighting,
+    words,
+)
 
 ADDONS.answer_types |= {
     "choice": words.CHOICE,
@@ -12,7 +26,14 @@ ADDONS.answer_types |= {
 }
 ADDONS.load_problems = problems.load_any_problems
 ADDONS.load_pool = pools.load_pool
-ADDONS.sections += [untyped.winners_section]
+ADDONS.early_stopping = early_stopping.StoppingQuota
+ADDONS.figures += [weighting.add_figures, stopping_report.add_figures, agreement.add_figures]
+ADDONS.headlines += [stopping_report.stopped_section, untyped.winners_section]
+ADDONS.sections += [
+    weighting.weighting_section,
+    stopping_report.stopping_section,
+    agreement.agreement_section,
+]
 ADDONS.commands += [showing.COMMAND, comparison.COMMAND, asking.COMMAND]
 ADDONS.exports += [plots.EXPORT]
 ADDONS.names |= {

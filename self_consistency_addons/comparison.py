@@ -30,7 +30,6 @@ from self_consistency import (
     duration,
     estimate,
     estimate_cells,
-    finished,
     flag,
     from_flags,
     interval,
@@ -41,6 +40,7 @@ from self_consistency import (
     paragraph,
     percent,
     print_result,
+    quota,
     span,
     table,
     total_tokens,
@@ -90,7 +90,7 @@ def finished_questions(run: Run, plan: Plan) -> dict[tuple[str, int], int]:
         question = " ".join(problem.question.split())
         seen[question] += 1
         keys.append((question, seen[question]))
-    return {keys[problem]: problem for problem in finished(run, plan)}
+    return {keys[problem]: problem for problem in quota(run, plan).finished()}
 
 
 def shared_pools(runs: Sequence[Run]) -> list[Pools]:

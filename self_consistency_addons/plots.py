@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from self_consistency import (
-    THRESHOLDS,
     Export,
     Plan,
     Result,
@@ -23,6 +22,7 @@ from self_consistency import (
 )
 from self_consistency_addons.comparison import Comparison, run_label
 from self_consistency_addons.extras import require_extra
+from self_consistency_addons.stopping_report import THRESHOLDS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import self_consistency as sc
+from self_consistency_addons import stopping_report, stopping_rule, weighting
 
 
 def plain_vote(ballots, ties):
@@ -90,21 +91,21 @@ def test_intervals_agree_with_exact_ones(cli, pool):
 
 
 def test_the_earliest_stops_of_the_beta_rule():
-    assert sc.votes_to_stop(0.95, 20)[:5].tolist() == [4, 6, 8, 9, 11]
+    assert stopping_rule.votes_to_stop(0.95, 20)[:5].tolist() == [4, 6, 8, 9, 11]
 
 
 @pytest.mark.parametrize("threshold", [0.6, 0.8, 0.95, 0.99])
 def test_stopping_points_match_the_definition(threshold):
     ballots = np.random.default_rng(0).choice(4, size=(300, 16), p=[0.1, 0.6, 0.2, 0.1])
-    stops = sc.samples_to_stop(*sc.top_two(ballots), threshold)
+    stops = stopping_rule.samples_to_stop(*stopping_rule.top_two(ballots), threshold)
     assert stops.tolist() == [plain_stop(row, threshold) for row in ballots.tolist()]
 
 
 def test_replayed_stopping_counts_samples_and_tokens():
     """With the dissent among the first four (4 in 8), it stops at 6-1; otherwise at 4-0."""
     ballots, tokens = np.array([[1] * 7 + [2]]), np.array([[10.0] * 7 + [30.0]])
-    replayed = sc.replay_stopping(ballots, tokens, sc.Analysis(trials=20_000))
-    [credit], [samples], [spent] = replayed[sc.THRESHOLDS.index(0.95)]
+    replayed = stopping_report.replay_stopping(ballots, tokens, sc.Analysis(trials=20_000))
+    [credit], [samples], [spent] = replayed[stopping_report.THRESHOLDS.index(0.95)]
     assert credit == 1
     assert samples == pytest.approx((4 + 7) / 2, abs=0.05)
     assert spent == pytest.approx((40 + 90) / 2, abs=0.7)
@@ -119,7 +120,7 @@ def test_weighted_rules_far_below_the_range_of_exp():
     ballots = np.array([[1, 1, 2], [1, 2, 0]])
     logprobs = np.array([[-2000, -2000, -1999.5], [-3000, -1000, -1]])
     tokens = np.array([[100.0, 100, 100], [3000, 100, 10]])
-    credits = sc.weighted_votes(ballots, logprobs, tokens, "split")
+    credits = weighting.weighted_votes(ballots, logprobs, tokens, "split")
     assert {rule: credit.tolist() for rule, credit in credits.items()} == {
         "sum_unnormalized": [1, 0],
         "average_unnormalized": [0, 0],
@@ -134,7 +135,7 @@ def test_the_counts_that_stop_a_large_pool_match_the_definition(threshold):
     def confident(a, b):
         return sum(math.comb(a + b + 1, k) for k in range(a + 1)) / 2 ** (a + b + 1) >= threshold
 
-    needed = sc.votes_to_stop(threshold, 10_000).tolist()
+    needed = stopping_rule.votes_to_stop(threshold, 10_000).tolist()
     for b in (0, 1, 7, 100, 400):
         assert confident(needed[b], b) and not confident(needed[b] - 1, b)
 
