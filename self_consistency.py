@@ -44,7 +44,7 @@ from datetime import datetime
 from fractions import Fraction
 from functools import cache, partial
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
-from itertools import accumulate, chain, cycle, islice, pairwise
+from itertools import chain, cycle, islice, pairwise
 from pathlib import Path
 from queue import SimpleQueue
 from typing import (
@@ -196,6 +196,7 @@ class Addons:
     answer_types: dict[str, AnswerType] = field(default_factory=dict)
     load_problems: Callable[[Path, Layout], tuple[list[Problem], str]] | None = None
     load_pool: Callable[[Path, Layout], Run] | None = None
+    fast_batch: Callable[[], type[Batch]] | None = None  # called once MLX is imported
     early_stopping: Callable[[Run, Plan], Quota] | None = None
     figures: list[Callable[[Result, Pools, Analysis], None]] = field(
         default_factory=list
@@ -1935,165 +1936,6 @@ class Draw:
         return pick(best, place // BLOCK) * BLOCK + place % BLOCK, pick(descending, rank) > 0
 
 
-# ---- Attention in waves --------------------------------------------------------------
-
-MAX_WAVES = 6
-GROWTH, MLX_LM_GROWTH = 64, 256  # tokens by which a wave's arrays grow, and mlx-lm's caches
-FUSED_QUERIES = 8  # the longest sequence of queries that Metal's decoding kernel takes
-
-
-def new_wave(parts: Sequence[Sequence[mx.array]]) -> Any:
-    """A cache of these keys and values, each [rows, kv heads, tokens, head size], padded on the left."""
-    from mlx_lm.models.cache import KVCache
-
-    length = max(keys.shape[2] for keys, _ in parts)
-
-    def padded(array: mx.array) -> mx.array:
-        return mx.pad(array, [(0, 0), (0, 0), (length - array.shape[2], GROWTH), (0, 0)])
-
-    wave = KVCache()
-    wave.step, wave.offset, wave.shared_prompt = GROWTH, length, None
-    wave.keys = mx.concatenate([padded(keys) for keys, _ in parts])
-    wave.values = mx.concatenate([padded(values) for _, values in parts])
-    return wave
-
-
-class WaveCache:
-    """Stands in for mlx-lm's BatchKVCache, which pads every row to the longest.
-
-    Here neighbouring rows of similar length form a wave, padded only to its own longest. The model
-    gets lists for keys, values and mask: one that does more than pass them on to `attention` raises.
-    """
-
-    state = ()  # nothing to evaluate: the logits depend on every array here
-
-    def __init__(self, prefilled: Any, rows: int, max_waves: int) -> None:
-        prompt = prefilled.keys_and_values()
-        copies = [mx.broadcast_to(array, (rows, *array.shape[1:])) for array in prompt]
-        self.lengths = np.full(rows, prefilled.offset, np.int32)
-        self.waves, self.max_waves = [new_wave([copies])], max_waves
-        if mx.default_device() == mx.cpu:  # it has no fused kernel to feed, so rows can share their prompt
-            self.max_waves = sys.maxsize
-            if rows > 1:
-                self.waves = [new_wave([[array[:, :, :0] for array in copies]])]
-                self.waves[0].shared_prompt = prompt
-
-    @property
-    def offset(self) -> mx.array:
-        return mx.array(self.lengths)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(wave.nbytes for wave in self.waves)
-
-    def borders(self) -> list[int]:
-        return list(accumulate(len(wave.keys) for wave in self.waves[:-1]))
-
-    def make_mask(self, _length: int, window_size: int | None = None, **_: object) -> list[mx.array | None]:
-        if window_size:
-            return []
-        masks = []
-        for wave, lengths in zip(self.waves, np.split(self.lengths, self.borders()), strict=True):
-            visible = np.arange(wave.offset + 1) >= wave.offset - lengths[:, None, None, None]
-            masks.append(None if visible.all() else mx.array(visible))  # [rows, 1, 1, tokens]
-        return masks
-
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[list[mx.array], list[mx.array]]:
-        self.lengths = self.lengths + 1
-        parts = zip(self.waves, mx.split(keys, self.borders()), mx.split(values, self.borders()), strict=True)
-        fetched = [wave.update_and_fetch(new_keys, new_values) for wave, new_keys, new_values in parts]
-        return [keys for keys, _ in fetched], [values for _, values in fetched]
-
-    def extend(self, other: WaveCache) -> None:
-        """Each wave costs a kernel call, so past the limit the two that need least padding merge."""
-
-        def padding(index: int) -> int:
-            shorter, longer = sorted(self.waves[index : index + 2], key=lambda wave: wave.offset)
-            return int(len(shorter.keys) * (longer.offset - shorter.offset))
-
-        self.waves += other.waves
-        self.lengths = np.concatenate([self.lengths, other.lengths])
-        while len(self.waves) > self.max_waves:
-            first = min(range(len(self.waves) - 1), key=padding)
-            pair = slice(first, first + 2)
-            self.waves[pair] = [new_wave([wave.keys_and_values() for wave in self.waves[pair]])]
-
-    def filter(self, indices: list[int]) -> None:
-        """Keep these rows. Only a wave that loses some is copied."""
-        kept = np.zeros(len(self.lengths), bool)
-        kept[indices] = True
-        borders, waves = self.borders(), []
-        parts = zip(self.waves, np.split(kept, borders), np.split(self.lengths, borders), strict=True)
-        for wave, staying, lengths in parts:
-            if not staying.any():
-                continue
-            if not staying.all():
-                rows = mx.array(np.flatnonzero(staying))
-                unused = max(0, wave.offset - int(lengths[staying].max()))
-                wave.keys = wave.keys[:, :, unused:][rows]
-                wave.values = wave.values[:, :, unused:][rows]
-                wave.offset -= unused
-            waves.append(wave)
-        self.waves, self.lengths = waves, self.lengths[kept]
-
-
-def attend_on_cpu(
-    queries: mx.array, keys: mx.array, values: mx.array, prompt: Sequence[mx.array]
-) -> mx.array:
-    """For scaled [rows, kv heads, group, head size] queries, of rows that share their prompt."""
-
-    def flip(array: mx.array) -> mx.array:
-        return array.swapaxes(0, 2)  # so that all rows meet the prompt in one product
-
-    on_prompt = flip(flip(queries) @ prompt[0].swapaxes(2, 3))
-    on_own = queries @ keys.swapaxes(2, 3)
-    peak = mx.maximum(on_prompt.max(axis=3, keepdims=True), on_own.max(axis=3, keepdims=True))
-    of_prompt, of_own = fused(exp_below)(on_prompt, peak), fused(exp_below)(on_own, peak)
-    total = of_prompt.sum(axis=3, keepdims=True) + of_own.sum(axis=3, keepdims=True)
-    return (flip(flip(of_prompt) @ prompt[1]) + of_own @ values) / total
-
-
-def attention(
-    queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None
-) -> mx.array:
-    """Replaces mlx-lm's attention helper, since a cache has no other way to see the queries."""
-    from mlx_lm.models.base import scaled_dot_product_attention
-
-    if not isinstance(cache, WaveCache):
-        usual: mx.array = scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
-        return usual
-    if sinks is not None:
-        raise TypeError("waves take no attention sinks")
-    rows, heads, _, head_size = queries.shape
-    group = heads // keys[0].shape[1]
-    if group <= FUSED_QUERIES or mx.default_device() == mx.cpu:  # one read of the keys serves the group
-        queries = queries.reshape(rows, -1, group, head_size)
-    mixed = []
-    by_wave = mx.split(queries, cache.borders())
-    for wave, q, k, v, visible in zip(cache.waves, by_wave, keys, values, mask, strict=True):
-        if wave.shared_prompt:
-            mixed.append(attend_on_cpu(q * scale, k, v, wave.shared_prompt))
-        else:
-            mixed.append(mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=visible))
-    return mx.concatenate(mixed).reshape(rows, heads, 1, -1)
-
-
-def swiglu_on_cpu(gate: mx.array, x: mx.array) -> mx.array:
-    return gate * x / (1 + math.e**-gate)
-
-
-def rebind_helpers(model: Any) -> None:
-    """Models import mlx-lm's helpers by name, so each model's own module must be changed."""
-    from mlx_lm.models import activations, base
-
-    for layer in model.modules():
-        names = vars(sys.modules[type(layer).__module__])
-        if names.get("scaled_dot_product_attention") is base.scaled_dot_product_attention:
-            names["scaled_dot_product_attention"] = attention
-        if names.get("swiglu") in (activations.swiglu, fused(swiglu_on_cpu)):
-            names["swiglu"] = fused(swiglu_on_cpu) if mx.default_device() == mx.cpu else activations.swiglu
-
-
 # ---- Memory --------------------------------------------------------------------------
 
 SPARE_BUFFERS = 256 * 2**20  # bytes that MLX may keep for reuse
@@ -2125,7 +1967,7 @@ def memory_limit() -> int:
     return available * 4 // 5
 
 
-def plan_memory(model: Any, longest_row: int, considerate: bool) -> Memory:
+def plan_memory(model: Any, longest_row: int, leave_room: bool) -> Memory:
     """From shapes alone, so that a job too large is refused before any weight is read."""
     from mlx_lm.models.cache import make_prompt_cache
 
@@ -2145,7 +1987,7 @@ def plan_memory(model: Any, longest_row: int, considerate: bool) -> Memory:
             "Choose a smaller model or lower --max-tokens"
         )
     # Metal's working set is fixed for a Mac, whatever other programs hold of its memory.
-    if considerate and (installed := mx.device_info().get("memory_size")):
+    if leave_room and (installed := mx.device_info().get("memory_size")):
         budget = min(budget, max(least, int(installed) - OTHER_PROGRAMS))
     return memory._replace(spare=(budget - fixed) * 4 // 5)
 
@@ -2153,17 +1995,7 @@ def plan_memory(model: Any, longest_row: int, considerate: bool) -> Memory:
 # ---- The batch -----------------------------------------------------------------------
 
 PREFILL_CHUNK = 512
-
-
-def prefill(model: Any, tokens: Sequence[int], caches: list[Any] | None = None) -> list[Any]:
-    """New caches, or a copy of `caches`, that have read `tokens`. The logits are never computed."""
-    from mlx_lm.models.cache import make_prompt_cache
-
-    caches = copy.deepcopy(caches) if caches else make_prompt_cache(model)
-    for start in range(0, len(tokens), PREFILL_CHUNK):
-        model(mx.array([tokens[start : start + PREFILL_CHUNK]]), cache=caches)
-        mx.async_eval([layer.state for layer in caches])
-    return caches
+MLX_LM_GROWTH = 256  # tokens by which mlx-lm's caches grow
 
 
 @dataclass
@@ -2180,27 +2012,41 @@ class Row:
 
 
 class Batch:
-    """Rows that take their steps together. With no waves, it uses mlx-lm's own batch caches."""
+    """Rows that take their steps together, on mlx-lm's own batch caches."""
 
-    def __init__(self, model: Any, draw: Draw, max_waves: int) -> None:
-        self.model, self.draw, self.max_waves = model, draw, max_waves
+    def __init__(self, model: Any, draw: Draw) -> None:
+        self.model, self.draw = model, draw
         self.rows: list[Row] = []
-        self.caches: list[Any] = []  # one for each layer
+        self.caches: list[Any] = []  # the keys and values, or other state, of each layer
         self.inputs = mx.zeros(0, mx.int32)  # each row's last token, which stays on the device
+
+    def call(self, tokens: mx.array, caches: list[Any]) -> mx.array:
+        logits: mx.array = self.model(tokens, cache=caches)
+        return logits
+
+    def copies(self, layer: Any, rows: int) -> Any:
+        return layer.merge([layer] * rows)
+
+    def growth(self) -> int:
+        """The most tokens' worth of memory that one step adds to a row."""
+        return MLX_LM_GROWTH
+
+    def prefill(self, tokens: Sequence[int], caches: list[Any] | None = None) -> list[Any]:
+        """New caches for one row, or a copy of `caches`, that have read `tokens`. No logits are computed."""
+        from mlx_lm.models.cache import make_prompt_cache
+
+        caches = copy.deepcopy(caches) if caches else make_prompt_cache(self.model)
+        for start in range(0, len(tokens), PREFILL_CHUNK):
+            self.call(mx.array([tokens[start : start + PREFILL_CHUNK]]), caches)
+            mx.async_eval([layer.state for layer in caches])
+        return caches
 
     def join(self, rows: list[Row], prefilled: list[Any]) -> None:
         """Add rows with the same tokens so far, all but the last of which `prefilled` has read."""
-        from mlx_lm.models.cache import KVCache
-
-        for index, layer in enumerate(prefilled):
-            if self.max_waves and type(layer) is KVCache:
-                newcomers = WaveCache(layer, len(rows), self.max_waves)
-            else:
-                newcomers = layer.merge([layer] * len(rows))
-            if self.rows:
-                self.caches[index].extend(newcomers)
-            else:
-                self.caches.append(newcomers)
+        newcomers = [self.copies(layer, len(rows)) for layer in prefilled]
+        for layer, added in zip(self.caches, newcomers, strict=False):
+            layer.extend(added)
+        self.caches = self.caches or newcomers
         last_tokens = mx.array([(row.tokens or row.prompt)[-1] for row in rows])
         self.inputs = mx.concatenate([self.inputs, last_tokens])
         self.rows = self.rows + rows  # a new list: the running step still holds the old one
@@ -2214,8 +2060,7 @@ class Batch:
         self.rows = [self.rows[index] for index in indices]
 
     def forward(self) -> mx.array:
-        logits: mx.array = self.model(self.inputs[:, None], cache=self.caches)
-        return logits.squeeze(1)  # [rows, vocabulary]
+        return self.call(self.inputs[:, None], self.caches).squeeze(1)  # [rows, vocabulary]
 
     def step(self) -> mx.array:
         """Queue a forward pass and its draw, without waiting for either."""
@@ -2238,11 +2083,11 @@ class Scheduler:
         self.prefilled: dict[int, list[Any]] = {}  # by problem, while it has rows
         # What all prompts open with, such as worked examples, is prefilled once for the run.
         self.opening = os.path.commonprefix([prompt[:-1] for prompt in decoder.prompts])
-        self.opened = prefill(decoder.model, self.opening)
+        self.opened = self.batch.prefill(self.opening)
 
     def read(self, tokens: list[int]) -> list[Any]:
         """Caches for all but the last token, which is the input of the next step."""
-        return prefill(self.decoder.model, tokens[len(self.opening) : -1], self.opened)
+        return self.batch.prefill(tokens[len(self.opening) : -1], self.opened)
 
     def forget_prompts(self) -> None:
         unfinished = {row.request.problem for row in self.batch.rows}
@@ -2252,8 +2097,7 @@ class Scheduler:
         """Whether the next step could outgrow memory. A row on its own is known to fit."""
         caches, rows, memory = self.batch.caches, len(self.batch.rows), self.decoder.memory
         held = sum(layer.nbytes for layer in chain(caches, *self.prefilled.values()))
-        growth = GROWTH if all(type(layer) is WaveCache for layer in caches) else MLX_LM_GROWTH
-        return rows > 1 and held + rows * memory.row(growth) > memory.spare
+        return rows > 1 and held + rows * memory.row(self.batch.growth()) > memory.spare
 
     def retire(self) -> None:
         """Ended rows leave a few at a time, since a batch that keeps its shape reuses its buffers."""
@@ -2305,9 +2149,10 @@ def batch_agrees(batch: Batch, prompt: list[int]) -> bool:
     """Whether a few steps, of rows that join, are padded and leave, match one plain pass of the model."""
     model, tokens = batch.model, list(islice(cycle(prompt), 24))
     expected = model(mx.array([tokens]))[0]  # [tokens, vocabulary]
-    for length, rows in ((20, 4), (7, 4), (12, 3)):  # no model has 11 heads, so nothing broadcasts by luck
+    # No model has 11 heads, so nothing broadcasts by luck over these 11 rows.
+    for length, rows in ((20, 2), (7, 2), (19, 1), (4, 1), (17, 1), (3, 1), (12, 3)):
         row = Row(Request(0, None), None, tokens[:length], steps_left=0)
-        batch.join([row] * rows, prefill(model, tokens[: length - 1]))
+        batch.join([row] * rows, batch.prefill(tokens[: length - 1]))
     error = mx.array(0.0)
     for step in range(3):
         positions = mx.array([len(row.prompt) - 1 + step for row in batch.rows])
@@ -2318,7 +2163,7 @@ def batch_agrees(batch: Batch, prompt: list[int]) -> bool:
     if error <= 16 * max(mx.finfo(expected.dtype).eps, mx.finfo(mx.float16).eps):
         return True
     # Some models magnify rounding, which mlx-lm's own steps for a single row then show too.
-    caches = prefill(model, tokens[:6])
+    caches = batch.prefill(tokens[:6])
     alone = mx.concatenate([model(mx.array([[token]]), cache=caches)[0] for token in tokens[6:]])
     return bool(error <= 3 * relative_error(alone, expected[6:]))
 
@@ -2342,8 +2187,7 @@ class Decoder:
         self.size_batch(runtime.batch_size)
         mx.set_cache_limit(SPARE_BUFFERS)
         read_weights(self.model)
-        rebind_helpers(self.model)
-        self.max_waves = MAX_WAVES
+        self.batch_type = ADDONS.fast_batch() if ADDONS.fast_batch else Batch
         self.check_batching()
 
     def unbatchable(self) -> UserError:
@@ -2362,7 +2206,7 @@ class Decoder:
         """For completions of a usual length. The batch makes room for longer ones as they come."""
         prompt, max_tokens = max(map(len, self.prompts)), self.settings.max_tokens
         try:  # the prefill is kept beside the row, so the prompt counts twice
-            self.memory = plan_memory(self.model, 2 * prompt + max_tokens, considerate=not wanted)
+            self.memory = plan_memory(self.model, 2 * prompt + max_tokens, leave_room=not wanted)
         except AttributeError as error:  # a kind of cache with no `merge`
             raise self.unbatchable() from error
         fitting = max(1, self.memory.spare // self.memory.row(prompt + min(max_tokens, USUAL_LENGTH)))
@@ -2372,21 +2216,22 @@ class Decoder:
 
     def check_batching(self) -> None:
         """Use the fastest way that agrees with plain mlx-lm, on this model and this device."""
-        with suppress(Exception):  # a model that computes attention its own way fails in its own way
-            if batch_agrees(Batch(self.model, self.draw, max_waves=2), self.prompts[0]):
-                return
-        self.max_waves = 0
+        if self.batch_type is not Batch:
+            with suppress(Exception):  # a model that computes attention its own way fails in its own way
+                if batch_agrees(self.new_batch(), self.prompts[0]):
+                    return
+            tell("The fast path does not match plain mlx-lm here, so this run uses mlx-lm's caches.")
+            self.batch_type = Batch
         try:
             agrees = batch_agrees(self.new_batch(), self.prompts[0])
         except (ValueError, TypeError, AttributeError) as error:
             raise self.unbatchable() from error
-        tell("The fast path does not match plain mlx-lm here, so this run uses mlx-lm's caches.")
         if not agrees:
-            tell("Those do not match in a batch either, so it draws one completion at a time.")
+            tell("A batch does not match plain mlx-lm here, so this run draws one completion at a time.")
             self.batch_size = self.first_size = 1
 
     def new_batch(self) -> Batch:
-        return Batch(self.model, self.draw, self.max_waves)
+        return self.batch_type(self.model, self.draw)
 
     def new_row(self, request: Request) -> Row:
         stream = None if request.sample is None else request.random(self.settings.seed)
@@ -2397,11 +2242,11 @@ class Decoder:
         prompt = sorted(self.prompts, key=len)[len(self.prompts) // 2]
         mx.synchronize()
         started = time.perf_counter()
-        caches = prefill(self.model, prompt[:-1])
+        caches = self.new_batch().prefill(prompt[:-1])
         mx.synchronize()
         prefill_seconds = time.perf_counter() - started
         filler = islice(cycle(prompt), min(self.settings.max_tokens, USUAL_LENGTH) // 3)
-        caches = prefill(self.model, list(filler), caches)
+        caches = self.new_batch().prefill(list(filler), caches)
         most = min(samples, self.first_size)
         counts = [rows for rows in (1, 2, 4, 8, 16, 32, 64) if rows < most] + [most]
         steps = [self.time_step(caches, rows) for rows in counts]

@@ -71,7 +71,7 @@ def batched(job: Job, batch_size: int, prefilled: bool) -> Timed:
     for prompt, limits in works:
         prompts += [prompt[-1:] if prefilled else prompt] * len(limits)
         if prefilled:
-            caches += [sc.prefill(model, prompt[:-1])] * len(limits)
+            caches += [sc.Batch(model, sc.Draw(sc.Settings())).prefill(prompt[:-1])] * len(limits)
     reply = batch_generate(
         model,
         tokenizer,

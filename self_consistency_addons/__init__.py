@@ -1,6 +1,6 @@
 """Everything beyond the default experiment. Importing this plugs each module into the script."""
 
-from self_consistency import ADDONS, FROM_REPLIES
+from self_consistency import ADDONS, FROM_REPLIES, Batch
 from self_consistency_addons import (
     agreement,
     asking,
@@ -17,6 +17,14 @@ from self_consistency_addons import (
     words,
 )
 
+
+def wave_batch() -> type[Batch]:
+    from self_consistency_addons.waves import WaveBatch  # which imports MLX
+
+    return WaveBatch
+
+
+ADDONS.fast_batch = wave_batch
 ADDONS.answer_types |= {
     "choice": words.CHOICE,
     "yesno": words.YES_OR_NO,

@@ -1,8 +1,6 @@
 """A small job for the decoder, and plain mlx-lm to hold it to."""
 
-import sys
 from collections import deque
-from unittest.mock import patch
 
 import numpy as np
 
@@ -39,25 +37,23 @@ def assert_matches_mlx_lm(batched, completions):
     import mlx.core as mx
     from mlx_lm import load
     from mlx_lm.generate import generate_step
-    from mlx_lm.models import activations, base
 
     folder = batched.settings.model
     model, tokenizer = load(folder, adapter_path=batched.settings.adapter_path)
-    original = {
-        "scaled_dot_product_attention": base.scaled_dot_product_attention,
-        "swiglu": activations.swiglu,
-    }
-    with patch.dict(vars(sys.modules[type(model).__module__]), original):
-        for (problem, sample), (text, count, logprob, finish) in completions.items():
-            tokens = tokenizer.encode(text + "</s>" * (finish == "stop"))
-            forced = iter([*tokens, 0])  # mlx-lm draws one token ahead
-            steps = generate_step(
-                mx.array(batched.prompts[problem]),
-                model,
-                max_tokens=count,
-                sampler=lambda _, forced=forced: mx.array([next(forced)]),
-            )
-            logprobs = np.array([step.tolist() for _, step in steps])
-            chosen = logprobs[np.arange(count), tokens]
-            assert abs(chosen.sum() - logprob) < rounding(folder) * count**0.5 + 1e-4
-            assert sample is not None or (logprobs.max(axis=1) - chosen).max() < rounding(folder)
+    for (problem, sample), (text, count, logprob, finish) in completions.items():
+        tokens = tokenizer.encode(text + "</s>" * (finish == "stop"))
+        forced = iter([*tokens, 0])  # mlx-lm draws one token ahead
+        steps = generate_step(
+            mx.array(batched.prompts[problem]),
+            model,
+            max_tokens=count,
+            sampler=lambda _, forced=forced: mx.array([next(forced)]),
+        )
+        logprobs = np.array([step.tolist() for _, step in steps])
+        chosen = logprobs[np.arange(count), tokens]
+        assert abs(chosen.sum() - logprob) < rounding(folder) * count**0.5 + 1e-4
+        assert sample is not None or (logprobs.max(axis=1) - chosen).max() < rounding(folder)
+
+
+def is_fast(decoder):
+    return decoder.batch_type is not sc.Batch

@@ -6,18 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from decoding import REQUESTS, assert_matches_mlx_lm, assert_same_samples, complete, decoder
+from decoding import REQUESTS, assert_matches_mlx_lm, assert_same_samples, complete, decoder, is_fast
 
 import self_consistency as sc
+from self_consistency_addons import waves
 
 
 @pytest.mark.parametrize("batch_size, max_waves", [(8, 6), (8, 2), (40, 3)])
 def test_rows_that_join_and_leave_match_mlx_lm(model, monkeypatch, batch_size, max_waves):
-    monkeypatch.setattr(sc, "MAX_WAVES", max_waves)
+    monkeypatch.setattr(waves, "MAX_WAVES", max_waves)
     batched = decoder(model, batch_size, temperature=5, top_p=1)
     requests = REQUESTS + [sc.Request(index % 4, index) for index in range(4, batch_size)]
     completions = complete(batched, requests)
-    assert batched.max_waves == max_waves and set(completions) == set(requests)
+    assert is_fast(batched) and set(completions) == set(requests)
     assert len({completion.tokens for completion in completions.values()}) >= 3
     assert_matches_mlx_lm(batched, completions)
 
@@ -27,7 +28,7 @@ def test_rows_that_join_and_leave_match_mlx_lm(model, monkeypatch, batch_size, m
 )
 def test_other_architectures_match_mlx_lm(tiny, branches, name):
     batched = decoder(tiny(name), temperature=5, top_p=1)
-    assert bool(batched.max_waves) == (name != "own_attention")
+    assert is_fast(batched) == (name != "own_attention")
     assert batched.batch_size == 8
     assert_matches_mlx_lm(batched, complete(batched))
 
@@ -64,7 +65,7 @@ def test_it_pays_for_each_prompt_once_and_not_for_finished_rows(model):
         shapes.append(tokens.shape)
         return model(tokens, cache=cache)
 
-    counting.layers, batched.model = model.layers, counting
+    counting.layers, counting.modules, batched.model = model.layers, model.modules, counting
     generated = sum(completion.tokens for completion in complete(batched).values())
     opening = len("in: one ")
     prefilled = opening + sum(len(prompt) - 1 - opening for prompt in batched.prompts)

@@ -8,9 +8,10 @@ import time
 from pathlib import Path
 
 import pytest
-from decoding import assert_matches_mlx_lm, complete, decoder
+from decoding import assert_matches_mlx_lm, complete, decoder, is_fast
 
 import self_consistency as sc
+from self_consistency_addons import waves
 
 
 def scramble_grouped_queries(monkeypatch):
@@ -24,18 +25,18 @@ def scramble_grouped_queries(monkeypatch):
 
 
 def ignore_the_mask(monkeypatch):
-    monkeypatch.setattr(sc.WaveCache, "make_mask", lambda cache, *_, **__: [None] * len(cache.waves))
+    monkeypatch.setattr(waves.WaveCache, "make_mask", lambda cache, *_, **__: [None] * len(cache.waves))
 
 
 def give_nan(monkeypatch):
-    new_wave = sc.new_wave
-    monkeypatch.setattr(sc, "new_wave", lambda parts: new_wave([(k, v * float("nan")) for k, v in parts]))
+    new_wave = waves.new_wave
+    monkeypatch.setattr(waves, "new_wave", lambda parts: new_wave([(k, v * float("nan")) for k, v in parts]))
 
 
 @pytest.mark.parametrize("branches", ["gpu"], indirect=True)
 @pytest.mark.parametrize("plant", [scramble_grouped_queries, ignore_the_mask, give_nan])
 def test_a_fault_in_the_fast_path_is_caught_and_avoided(model, monkeypatch, capsys, plant):
-    assert decoder(model).max_waves and not capsys.readouterr().err
+    assert is_fast(decoder(model)) and not capsys.readouterr().err
     plant(monkeypatch)
     batched = decoder(model, temperature=5, max_tokens=20)
     assert "uses mlx-lm's caches" in capsys.readouterr().err and batched.batch_size == 8
@@ -50,7 +51,7 @@ def test_a_model_that_magnifies_rounding_keeps_the_fast_path(model, monkeypatch,
 
     sc.mx.random.seed(0)
     monkeypatch.setattr(sc.mx.fast, "rms_norm", noisy)
-    assert decoder(model).max_waves and not capsys.readouterr().err
+    assert is_fast(decoder(model)) and not capsys.readouterr().err
 
 
 def test_a_fault_in_every_batch_leaves_one_row_at_a_time(model, monkeypatch, capsys):

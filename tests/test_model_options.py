@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from decoding import assert_matches_mlx_lm, complete, decoder
+from decoding import assert_matches_mlx_lm, complete, decoder, is_fast
 
 import self_consistency as sc
 
@@ -37,7 +37,7 @@ def test_an_adapter_gives_what_mlx_lm_gives_with_it(model):
     save_lora(model, "lora", seed=0)
     adapted = decoder(model, adapter_path="lora", max_tokens=20)
     completions = complete(adapted)
-    assert adapted.max_waves and completions != complete(decoder(model, max_tokens=20))
+    assert is_fast(adapted) and completions != complete(decoder(model, max_tokens=20))
     assert_matches_mlx_lm(adapted, completions)
 
 

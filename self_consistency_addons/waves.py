@@ -1,0 +1,197 @@
+"""Faster attention: rows of similar length form a wave, which is padded only to its own longest row.
+
+This imports MLX, so it must be imported after `import_mlx` has run.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.models import activations, base
+from mlx_lm.models.cache import KVCache
+
+from self_consistency import Batch, Draw, exp_below, fused
+
+GROWTH = 64  # tokens by which a wave's arrays grow
+MAX_WAVES = 6
+FUSED_QUERIES = 8  # the longest sequence of queries that Metal's decoding kernel takes
+
+
+def new_wave(parts: Sequence[Sequence[mx.array]]) -> Any:
+    """A cache of these keys and values, each [rows, kv heads, tokens, head size], padded on the left."""
+    length = max(keys.shape[2] for keys, _ in parts)
+
+    def padded(array: mx.array) -> mx.array:
+        return mx.pad(array, [(0, 0), (0, 0), (length - array.shape[2], GROWTH), (0, 0)])
+
+    wave = KVCache()
+    wave.step, wave.offset, wave.shared_prompt = GROWTH, length, None
+    wave.keys = mx.concatenate([padded(keys) for keys, _ in parts])
+    wave.values = mx.concatenate([padded(values) for _, values in parts])
+    return wave
+
+
+class WaveCache:
+    """Stands in for mlx-lm's BatchKVCache, which pads every row to the longest.
+
+    Here neighbouring rows of similar length form a wave, padded only to its own longest. The model
+    gets lists for keys, values and mask: one that does more than pass them on to `attention` raises.
+    """
+
+    state = ()  # nothing to evaluate: the logits depend on every array here
+
+    def __init__(self, prefilled: Any, rows: int) -> None:
+        prompt = prefilled.keys_and_values()
+        copies = [mx.broadcast_to(array, (rows, *array.shape[1:])) for array in prompt]
+        self.lengths = np.full(rows, prefilled.offset, np.int32)
+        self.waves, self.max_waves = [new_wave([copies])], MAX_WAVES
+        if mx.default_device() == mx.cpu:  # it has no fused kernel to feed, so rows can share their prompt
+            self.max_waves = sys.maxsize
+            if rows > 1:
+                self.waves = [new_wave([[array[:, :, :0] for array in copies]])]
+                self.waves[0].shared_prompt = prompt
+
+    @property
+    def offset(self) -> mx.array:
+        return mx.array(self.lengths)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(wave.nbytes for wave in self.waves)
+
+    def borders(self) -> list[int]:
+        return list(accumulate(len(wave.keys) for wave in self.waves[:-1]))
+
+    def make_mask(self, _length: int, window_size: int | None = None, **_: object) -> list[mx.array | None]:
+        if window_size:
+            return []
+        masks = []
+        for wave, lengths in zip(self.waves, np.split(self.lengths, self.borders()), strict=True):
+            visible = np.arange(wave.offset + 1) >= wave.offset - lengths[:, None, None, None]
+            masks.append(None if visible.all() else mx.array(visible))  # [rows, 1, 1, tokens]
+        return masks
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[list[mx.array], list[mx.array]]:
+        self.lengths = self.lengths + 1
+        parts = zip(self.waves, mx.split(keys, self.borders()), mx.split(values, self.borders()), strict=True)
+        fetched = [wave.update_and_fetch(new_keys, new_values) for wave, new_keys, new_values in parts]
+        return [keys for keys, _ in fetched], [values for _, values in fetched]
+
+    def extend(self, other: WaveCache) -> None:
+        """Each wave costs a kernel call, so past the limit the two that need least padding merge."""
+
+        def padding(index: int) -> int:
+            shorter, longer = sorted(self.waves[index : index + 2], key=lambda wave: wave.offset)
+            return int(len(shorter.keys) * (longer.offset - shorter.offset))
+
+        self.waves += other.waves
+        self.lengths = np.concatenate([self.lengths, other.lengths])
+        while len(self.waves) > self.max_waves:
+            first = min(range(len(self.waves) - 1), key=padding)
+            pair = slice(first, first + 2)
+            self.waves[pair] = [new_wave([wave.keys_and_values() for wave in self.waves[pair]])]
+
+    def filter(self, indices: list[int]) -> None:
+        """Keep these rows. Only a wave that loses some is copied."""
+        kept = np.zeros(len(self.lengths), bool)
+        kept[indices] = True
+        borders, waves = self.borders(), []
+        parts = zip(self.waves, np.split(kept, borders), np.split(self.lengths, borders), strict=True)
+        for wave, staying, lengths in parts:
+            if not staying.any():
+                continue
+            if not staying.all():
+                rows = mx.array(np.flatnonzero(staying))
+                unused = max(0, wave.offset - int(lengths[staying].max()))
+                wave.keys = wave.keys[:, :, unused:][rows]
+                wave.values = wave.values[:, :, unused:][rows]
+                wave.offset -= unused
+            waves.append(wave)
+        self.waves, self.lengths = waves, self.lengths[kept]
+
+
+def attend_on_cpu(
+    queries: mx.array, keys: mx.array, values: mx.array, prompt: Sequence[mx.array]
+) -> mx.array:
+    """For scaled [rows, kv heads, group, head size] queries, of rows that share their prompt."""
+
+    def flip(array: mx.array) -> mx.array:
+        return array.swapaxes(0, 2)  # so that all rows meet the prompt in one product
+
+    on_prompt = flip(flip(queries) @ prompt[0].swapaxes(2, 3))
+    on_own = queries @ keys.swapaxes(2, 3)
+    peak = mx.maximum(on_prompt.max(axis=3, keepdims=True), on_own.max(axis=3, keepdims=True))
+    of_prompt, of_own = fused(exp_below)(on_prompt, peak), fused(exp_below)(on_own, peak)
+    total = of_prompt.sum(axis=3, keepdims=True) + of_own.sum(axis=3, keepdims=True)
+    return (flip(flip(of_prompt) @ prompt[1]) + of_own @ values) / total
+
+
+def attention(
+    queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None
+) -> mx.array:
+    """Replaces mlx-lm's attention helper, since a cache has no other way to see the queries."""
+    if not isinstance(cache, WaveCache):
+        usual: mx.array = base.scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
+        return usual
+    if sinks is not None:
+        raise TypeError("waves take no attention sinks")
+    rows, heads, _, head_size = queries.shape
+    group = heads // keys[0].shape[1]
+    if group <= FUSED_QUERIES or mx.default_device() == mx.cpu:  # one read of the keys serves the group
+        queries = queries.reshape(rows, -1, group, head_size)
+    mixed = []
+    by_wave = mx.split(queries, cache.borders())
+    for wave, q, k, v, visible in zip(cache.waves, by_wave, keys, values, mask, strict=True):
+        if wave.shared_prompt:
+            mixed.append(attend_on_cpu(q * scale, k, v, wave.shared_prompt))
+        else:
+            mixed.append(mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=visible))
+    return mx.concatenate(mixed).reshape(rows, heads, 1, -1)
+
+
+def swiglu_on_cpu(gate: mx.array, x: mx.array) -> mx.array:
+    return gate * x / (1 + math.e**-gate)
+
+
+PATCHING = threading.Lock()
+
+
+class WaveBatch(Batch):
+    def __init__(self, model: Any, draw: Draw) -> None:
+        super().__init__(model, draw)
+        # Models import mlx-lm's helpers by name, so each model's own module must be changed.
+        helpers = [("scaled_dot_product_attention", base.scaled_dot_product_attention, attention)]
+        if mx.default_device() == mx.cpu:
+            helpers.append(("swiglu", activations.swiglu, fused(swiglu_on_cpu)))
+        modules = {sys.modules[type(layer).__module__] for layer in model.modules()}
+        with PATCHING:
+            self.patches = [
+                (module, name, theirs, ours)
+                for module in modules
+                for name, theirs, ours in helpers
+                if getattr(module, name, None) is theirs
+            ]
+
+    def call(self, tokens: mx.array, caches: list[Any]) -> mx.array:
+        """mlx-lm is changed only for the length of this call, so every other user of it sees the original."""
+        with PATCHING:
+            try:
+                for module, name, _, ours in self.patches:
+                    setattr(module, name, ours)
+                return super().call(tokens, caches)
+            finally:
+                for module, name, theirs, _ in self.patches:
+                    setattr(module, name, theirs)
+
+    def copies(self, layer: Any, rows: int) -> Any:
+        return WaveCache(layer, rows) if type(layer) is KVCache else super().copies(layer, rows)
+
+    def growth(self) -> int:
+        return GROWTH if all(type(layer) is WaveCache for layer in self.caches) else super().growth()
