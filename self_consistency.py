@@ -21,7 +21,6 @@ from __future__ import annotations
 
 import argparse
 import atexit
-import base64
 import copy
 import ctypes
 import hashlib
@@ -33,20 +32,18 @@ import re
 import signal
 import sys
 import textwrap
-import threading
 import time
 import unicodedata
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import datetime
 from fractions import Fraction
 from functools import cache, partial
-from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from importlib.util import module_from_spec, spec_from_file_location
 from itertools import chain, cycle, islice, pairwise
 from pathlib import Path
-from queue import SimpleQueue
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -59,7 +56,6 @@ from typing import (
     cast,
     final,
 )
-from urllib.parse import parse_qsl, unquote, urlsplit
 
 import numpy as np
 from numpy.typing import NDArray
@@ -117,6 +113,8 @@ class Options:
                 raise UserError(f"{name} must be from {within[0]} to {within[1]}, not {value}")
             if value is not None and choices and value not in choices:
                 raise UserError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+            if value is not None and spec.metadata["parse"] is float:  # a notebook's 1 is the flag's 1.0
+                object.__setattr__(self, spec.name, float(value))
 
 
 @dataclass(frozen=True)
@@ -197,6 +195,7 @@ class Addons:
     load_problems: Callable[[Path, Layout], tuple[list[Problem], str]] | None = None
     load_pool: Callable[[Path, Layout], Run] | None = None
     fast_batch: Callable[[], type[Batch]] | None = None  # called once MLX is imported
+    server: Callable[[Settings, Runtime], Source] | None = None
     early_stopping: Callable[[Run, Plan], Quota] | None = None
     figures: list[Callable[[Result, Pools, Analysis], None]] = field(
         default_factory=list
@@ -477,7 +476,7 @@ def closing_number(text: str, question: str) -> str | None:
     return number_value(numbers[-1], question)
 
 
-def worked_out(guess: str, working: str, question: str) -> str:
+def revised_guess(guess: str, working: str, question: str) -> str:
     """A number stated before any working gives way to the result that the sums then end on."""
     results = [stated_number(result, question) for result in re.findall(r"=([^=\n]{1,80})", working[-4000:])]
     closing = closing_number(working, question)
@@ -622,7 +621,7 @@ def extract_answer(
             continue
         if answer := reader.stated(found["boxed"] or found["rest"], question):
             if answer_type == "number" and not cut_off and not re.search("[0-9]", reply[: found.start()]):
-                return worked_out(answer, reply[found.end("rest") :], question)
+                return revised_guess(answer, reply[found.end("rest") :], question)
             return answer
         if found["boxed"] or re.match(r"\W{0,9}[\d\\√π]", found["rest"]):
             return None  # an answer that cannot be read, where the others are only words
@@ -747,9 +746,10 @@ def resolve_prompt(settings: Settings, answer_type: str) -> str:
     return f"Solve this problem step by step. On the last line, write #### and then {ending}.\n\n{body}"
 
 
-def fill_prompt(template: str, question: str) -> str:
-    """Not str.format, so that other braces, as in \\boxed{}, stay as they are."""
-    return template.replace("{question}", question)
+def fill_prompts(settings: Settings, answer_type: str, problems: Sequence[Problem]) -> list[str]:
+    """Not by str.format, so that other braces, as in \\boxed{}, stay as they are."""
+    template = resolve_prompt(settings, answer_type)
+    return [template.replace("{question}", problem.question) for problem in problems]
 
 
 def chat(prompt: str, settings: Settings) -> list[dict[str, str]]:
@@ -779,6 +779,9 @@ FINISHES = dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence
 FINISHES |= dict.fromkeys(("length", "max_tokens", "max_length", "max_new_tokens", "model_length"), "length")
 
 
+Identity = dict[str, str]  # what tells a model from another of the same name, part by part
+
+
 class Request(NamedTuple):
     problem: int
     sample: int | None  # None is the greedy completion
@@ -803,12 +806,13 @@ class Run:
     answer_type: str
     problems: list[Problem] = field(default_factory=list)
     completions: dict[Request, Completion] = field(default_factory=dict)
-    settings: Json | None = None
+    settings: Settings | None = None
+    header: Json | None = None  # the settings as the file spells them, for --json alone
     plans: list[Plan] = field(default_factory=list)
     seconds: float | None = None
     has_greedy: bool = True
     data: str | None = None  # the name of the problems' file
-    identity: dict[str, str] = field(default_factory=dict)  # what tells its model from another of that name
+    identity: Identity = field(default_factory=dict)
     started: datetime | None = None
     devices: list[str] = field(default_factory=list)  # that drew the completions
     timings: Timings | None = None
@@ -829,8 +833,7 @@ class Run:
 
     def may_start_in_thought(self) -> bool:
         """A chat template that we cannot see may open the thinking. Only finished replies show it."""
-        settings = self.settings or {}
-        unseen_template = bool(settings.get("base_url")) and not settings.get("raw")
+        unseen_template = bool(self.settings and self.settings.base_url and not self.settings.raw)
         return self.saw_unopened_thinking or (unseen_template and not self.saw_finished_reply)
 
     def read(self, request: Request, answer_type: str) -> str | None:
@@ -913,21 +916,26 @@ def read_completion(record: Record) -> Completion:
     return Completion(text, None if tokens is None else int(tokens), logprob, FINISHES.get(finish))
 
 
+def read_settings(header: Json) -> Settings:
+    """A setting that an older cache does not name has its default."""
+    return Settings(**{spec.name: header[spec.name] for spec in fields(Settings) if spec.name in header})
+
+
 def read_header(name: str, header: Record) -> Run:
     if (version := header.get("version")) != FORMAT_VERSION:
         raise header.error(
             f"this cache has format version {version!r}, and this release reads version "
             f"{FORMAT_VERSION}: upgrade self-consistency"
         )
-    answer_type = header.get("settings.answer_type")
-    numbers = [header.get(f"settings.{name}") for name in ("temperature", "top_p", "top_k", "max_tokens")]
-    readable = header.get("settings.model") and answer_type in (*TYPE_NAMES, FROM_REPLIES)
-    if not readable or not all(isinstance(number, int | float) for number in numbers):
-        raise header.error("the cache's settings are damaged")
-    return Run(name, answer_type, settings=dict(header.get("settings")), seconds=0.0)
+    with suppress(UserError, TypeError):
+        match header.get("settings"):
+            case {"model": str(), "temperature": int() | float(), "answer_type": str(answer_type)} as stored:
+                if answer_type in (*TYPE_NAMES, FROM_REPLIES):
+                    return Run(name, answer_type, settings=read_settings(stored), header=stored, seconds=0.0)
+    raise header.error("the cache's settings are damaged")
 
 
-def absorb(run: Run, line: Record, device: str | None) -> None:
+def add_line(run: Run, line: Record, device: str | None) -> None:
     """Add one line of a cache to its run. `device` is that of the last plan line."""
     match line.content:
         case {"problem": int(problem), "sample": int() | None as sample, "seconds": float() | int() as spent}:
@@ -948,20 +956,20 @@ def absorb(run: Run, line: Record, device: str | None) -> None:
                 raise ValueError
         case {"plan": {"samples": int(samples), "limit": int(limit), "early_stop": float() | None as stop}}:
             run.plans.append(Plan(samples, limit, stop))
-            absorb_circumstances(run, line.content)
+            add_plan_details(run, line.content)
         case _:
             raise ValueError
     run.identity.update(line.content.get("identity", ()))
 
 
-def absorb_circumstances(run: Run, line: Json) -> None:
+def add_plan_details(run: Run, line: Json) -> None:
     """A plan line's other keys, all of which are optional."""
     run.data = str(line["data"]) if "data" in line else run.data
     run.refused = [int(problem) for problem in line.get("refused", run.refused)]
     if "started" in line:
         run.started = run.started or datetime.fromisoformat(line["started"])
-    if run.settings and line.get("answer_type") in (*TYPE_NAMES, FROM_REPLIES):
-        run.answer_type = run.settings["answer_type"] = line["answer_type"]
+    if line.get("answer_type") in (*TYPE_NAMES, FROM_REPLIES):
+        run.answer_type = line["answer_type"]
     if timings := line.get("timings"):
         rows, steps = np.array([timings["rows"], timings["step"]], float)
         prefill = float(timings["prefill"])
@@ -972,11 +980,19 @@ def read_cache(name: str, records: Sequence[Record]) -> Run:
     run, device = read_header(name, records[0]), None
     for line in records[1:]:
         try:
-            absorb(run, line, device)
+            add_line(run, line, device)
         except (ValueError, TypeError, LookupError):
             raise line.error("this line of the cache is damaged; restore or delete it") from None
         device = line.content.get("device", device)
     return run
+
+
+def check_needs_no_addons(run: Run) -> None:
+    """Other answer types and early stopping are refused where they are looked up."""
+    if run.settings and run.settings.base_url and not ADDONS.server:
+        raise missing_addons("a server's cache")
+    if any(problem.gold is None for problem in run.problems) and not ADDONS.headlines:
+        raise missing_addons("a cache with no gold answers")
 
 
 def is_cache(data: bytes) -> bool:
@@ -1006,6 +1022,7 @@ def load(path: str | Path, layout: Layout = Layout()) -> Run:
         run = ADDONS.load_pool(path, layout)
     else:
         raise missing_addons(f"{path} is not a cache. Another tool's file")
+    check_needs_no_addons(run)
     asks_otherwise = replace(layout, answer_type=None) != Layout() or layout.answer_type not in (
         None,
         run.answer_type,
@@ -1086,28 +1103,6 @@ def local_identity(settings: Settings) -> dict[str, str]:
     return identity
 
 
-def public_url(url: str) -> str:
-    """The address without the parts that can hold a secret."""
-    try:
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
-    except ValueError:
-        pass
-    raise UserError("--base-url must look like http://localhost:8080/v1")
-
-
-def stored_settings(settings: Settings, answer_type: str) -> Json:
-    stored = asdict(settings) | {"answer_type": answer_type}
-    if settings.base_url:
-        stored["base_url"] = public_url(settings.base_url)
-    else:
-        stored["model"] = os.path.normpath(settings.model)
-    for name in ("temperature", "top_p", "min_p"):  # so that a notebook's 1 is the command line's 1.0
-        stored[name] = float(stored[name])
-    return stored
-
-
 def differences(*records: Mapping[str, object]) -> dict[str, list[object]]:
     """The values of each key on which the records disagree. One that lacks a key has no say."""
     found = {}
@@ -1133,12 +1128,13 @@ def contrast(values: Sequence[object]) -> list[str]:
 class CacheWriter:
     """Resumes a locked cache. The file is untouched until there is something to add."""
 
-    def __init__(self, file: BinaryIO, path: Path, settings: Json) -> None:
+    def __init__(self, file: BinaryIO, path: Path, settings: Settings, answer_type: str) -> None:
         self.file = file
         self.device: str | None = None
         file.seek(0)
         data = file.read()
-        header = json.dumps({"format": FORMAT, "version": FORMAT_VERSION, "settings": settings}).encode()
+        stored = asdict(settings) | {"answer_type": answer_type}
+        header = json.dumps({"format": FORMAT, "version": FORMAT_VERSION, "settings": stored}).encode()
         if not (is_cache(data) or header.startswith(data)):  # a crash can tear the first line too
             raise UserError(f"{path} is not a cache: choose another --out")
         self.intact = without_torn_line(data)
@@ -1150,16 +1146,16 @@ class CacheWriter:
     def append(self, line: Json) -> None:
         self.file.write(json.dumps(line).encode() + b"\n")
         self.file.flush()
-        absorb(self.run, Record(self.run.name, line), self.device)
+        add_line(self.run, Record(self.run.name, line), self.device)
         self.device = line.get("device", self.device)
 
-    def begin(self, problems: Sequence[Problem], plan: Plan, circumstances: Json) -> None:
+    def begin(self, problems: Sequence[Problem], plan: Plan, details: Json) -> None:
         self.file.truncate(len(self.intact))
         self.file.write(self.opening)
         for index, problem in enumerate(problems):
             if self.run.problems[index : index + 1] != [problem]:
                 self.append({"id": index, "question": problem.question, "answer": problem.gold})
-        self.append({"plan": asdict(plan), **circumstances})
+        self.append({"plan": asdict(plan), **details})
         self.clock = time.monotonic()
 
     def add(self, request: Request, completion: Completion, identity: Mapping[str, str]) -> None:
@@ -1414,8 +1410,6 @@ def caveats(pools: Pools) -> list[str]:
             f"Unfinished run: this covers only {counted(len(pools.ids), 'finished problem')} of {planned:,}. "
             f"Left out, for lack of samples: {clip(', '.join(map(str, left_out)), 60)}."
         )
-    if refused := sorted(set(run.refused) & set(left_out)):
-        notes.append(f"The server refused these problems: {', '.join(map(str, refused))}.")
     largest = max(1 + (request.sample or 0) for request in run.completions)
     largest = max([largest, *(other.samples for other in run.plans)])
     if (
@@ -1426,12 +1420,8 @@ def caveats(pools: Pools) -> list[str]:
     return notes
 
 
-def model_name(settings: Json, identity: Mapping[str, str]) -> str:
-    """A server that was given no --model is asked for the default one, whatever it then runs."""
-    name = identity.get("served name", str(settings["model"]))
-    if settings.get("base_url") and name == Settings.model:
-        return f"the model at {settings['base_url']}"
-    return f"{name} with {settings['adapter_path']}" if settings.get("adapter_path") else name
+def model_name(settings: Settings) -> str:
+    return f"{settings.model} with {settings.adapter_path}" if settings.adapter_path else settings.model
 
 
 def analyze(run: Run, analysis: Analysis = Analysis(), plan: Plan | None = None) -> Result:
@@ -1445,10 +1435,10 @@ def analyze(run: Run, analysis: Analysis = Analysis(), plan: Plan | None = None)
     problems = describe_problems(pools, credits)
     result = Result(
         file=run.name,
-        model=model_name(run.settings, run.identity) if run.settings else None,
+        model=model_name(run.settings) if run.settings else None,
         data=run.data,
         answer_type=run.answer_type,
-        settings=run.settings,
+        settings=run.header and run.header | {"answer_type": run.answer_type},
         problems=len(ids),
         unfinished=len(run.problems[: plan.limit]) - len(ids),
         notes=caveats(pools),
@@ -1570,12 +1560,12 @@ def data_and_type(result: Result) -> str:
     return f"Data: {result['data'] or 'not recorded'}. Answer type: {answer_type}."
 
 
-def sampling_sentence(settings: Json) -> str:
-    parts = [f"Temperature {settings['temperature']:g}", f"top-p {settings['top_p']:g}"]
+def sampling_sentence(settings: Settings) -> str:
+    parts = [f"Temperature {settings.temperature:g}", f"top-p {settings.top_p:g}"]
     for name in ("top_k", "min_p", "system_prompt", "chat_template_config"):
-        if value := settings.get(name):
-            parts.append(f"{flag(name)[2:]} {literal(contrast([value, None])[0])}")
-    return f"{', '.join(parts)}, at most {counted(settings['max_tokens'], 'token')}."
+        if value := getattr(settings, name):
+            parts.append(f"{flag(name)[2:]} {literal(clip(json.dumps(value, ensure_ascii=False), 70))}")
+    return f"{', '.join(parts)}, at most {counted(settings.max_tokens, 'token')}."
 
 
 def heading_section(result: Result) -> Iterator[str]:
@@ -1590,7 +1580,7 @@ def heading_section(result: Result) -> Iterator[str]:
         f"{counted(result['problems'], 'problem')}, {pool} each.",
         f"Of {drawn}, {result['unparsed']:,} gave no answer{cut_off}.",
         literal(data_and_type(result)),
-        sampling_sentence(result["settings"]) if result["settings"] else None,
+        sampling_sentence(read_settings(result["settings"])) if result["settings"] else None,
     )
 
 
@@ -1694,9 +1684,38 @@ class Engine(Protocol):
     settings: Settings
     batch_size: int
     in_lockstep: bool  # whether completions advance together, so that a few more cost little time
+    identity: Identity
+
+    @property
+    def refused(self) -> Collection[int]:
+        """The problems that it would not take."""
+
+    def describe(self, samples: int) -> Json:
+        """What a cache records of it, for pools of up to this size."""
 
     def generate(self, queue: deque[Request], tick: Tick) -> Finished:
         """Drain the queue, which the caller may add to between completions."""
+
+
+class Source(Protocol):
+    """A model that need not be loaded yet. `LocalModel` is the script's own."""
+
+    settings: Settings  # as a cache stores them
+    name: str  # for the name of a cache
+
+    def is_named_by(self, settings: Settings) -> bool:
+        """Whether a cache's settings spell this same model and adapter."""
+
+    def identify(self, run: Run) -> Identity:
+        """As much as can be known without loading, to set beside a run's own identity."""
+
+    def open(self, settings: Settings, prompts: Sequence[str], run: Run) -> Engine: ...
+
+
+def versions(*libraries: str) -> dict[str, str]:
+    from importlib.metadata import version
+
+    return {"self-consistency": __version__} | {name: version(name) for name in ("numpy", *libraries)}
 
 
 def end_at_new_question(completion: Completion, settings: Settings) -> Completion:
@@ -1745,7 +1764,7 @@ def load_model(settings: Settings) -> tuple[Any, Any, float]:
         loaded: Any = load(settings.model, {"trust_remote_code": False}, **options)
     except Exception as error:  # the hub, transformers and mlx-lm each raise their own kinds
         raise UserError(
-            f"cannot load the model {model_name(asdict(settings), {})}: {' '.join(str(error).split())}\n"
+            f"cannot load the model {model_name(settings)}: {' '.join(str(error).split())}\n"
             "Check the name and your network connection, or give --model a local folder."
         ) from error
     model, tokenizer, config = loaded
@@ -2171,8 +2190,8 @@ def batch_agrees(batch: Batch, prompt: list[int]) -> bool:
 class Decoder:
     """Continuous batching on mlx-lm's models, with each prompt prefilled once."""
 
-    libraries = ("mlx", "mlx-lm", "transformers")
     in_lockstep = True
+    refused = ()
 
     def __init__(
         self, settings: Settings, runtime: Runtime, prompts: Sequence[str], date: datetime | None = None
@@ -2236,6 +2255,14 @@ class Decoder:
     def new_row(self, request: Request) -> Row:
         stream = None if request.sample is None else request.random(self.settings.seed)
         return Row(request, stream, self.prompts[request.problem], self.settings.max_tokens)
+
+    def describe(self, samples: int) -> Json:
+        return {
+            "versions": versions("mlx", "mlx-lm", "transformers"),
+            "device": self.device,
+            "batch_size": self.batch_size,
+            "timings": self.timings(samples)._asdict(),
+        }
 
     def timings(self, samples: int) -> Timings:
         """Time a middling prompt, and steps a third of the way into a usual completion."""
@@ -2307,236 +2334,26 @@ class Decoder:
             running = queued
 
 
-# ---- OpenAI-compatible servers -------------------------------------------------------
+class LocalModel:
+    def __init__(self, settings: Settings, runtime: Runtime) -> None:
+        if settings.extra or settings.send_seeds or runtime.api_key_env:
+            raise UserError("--extra, --send-seeds and --api-key-env need --base-url")
+        self.settings, self.runtime = replace(settings, model=os.path.normpath(settings.model)), runtime
+        self.name, self.as_typed = Path(self.settings.model).name, settings.model
 
-RETRIES = 5  # for a request that fails; the client backs off between them
-OWN_FIELDS = {"model", "messages", "prompt", "temperature", "top_p", "max_tokens", "n", "seed", "stream"}
-GATEWAY_TIMEOUTS = (408, 504, 524)
-REFUSALS = (400, 403, 413, 422, 451, 500, *GATEWAY_TIMEOUTS)  # statuses that one prompt can cause
-
-
-class Filtered(Exception):
-    """The server withheld a reply."""
-
-
-class Credentials(NamedTuple):
-    authorization: str | None  # the header
-    query: dict[str, str]
-    secrets: set[str]  # to strike from messages
-
-
-def read_credentials(url: str, key_variable: str | None) -> Credentials:
-    key = os.environ.get(key_variable, "").strip() if key_variable else ""
-    if key_variable and not re.fullmatch("[!-~]+", key):
-        raise UserError("--api-key-env must be the name of an environment variable that holds a key")
-    parts = urlsplit(url)
-    query = dict(parse_qsl(parts.query))
-    login = unquote(f"{parts.username}:{parts.password or ''}") if parts.username else ""
-    basic = base64.b64encode(login.encode()).decode()
-    secrets = {key, basic, unquote(parts.password or parts.username or ""), *query.values()} - {""}
-    return Credentials(f"Bearer {key}" if key else f"Basic {basic}" if basic else None, query, secrets)
-
-
-def is_this_machine(url: str) -> bool:
-    """Only an address of this machine can be bound, though macOS does not let all of them be."""
-    import socket
-
-    host = urlsplit(url).hostname or ""
-    with suppress(OSError, UnicodeError):
-        family, *_, address = socket.getaddrinfo(host, 0)[0]
-        with socket.socket(family) as probe:
-            probe.bind(address)
-        return True
-    return host.endswith(".localhost") or bool(re.fullmatch(r"127\.[\d.]+", host))
-
-
-def connections_allowed(wanted: int) -> int:
-    """Each is an open file, of which macOS allows 256 until asked for more."""
-    if sys.platform == "win32":
-        return wanted
-    import resource
-
-    spare = 64
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < wanted + spare:
-        soft = wanted + spare if hard < 0 else min(hard, wanted + spare)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-        return max(1, soft - spare)
-    return wanted
-
-
-def content_text(content: Any) -> str:
-    """A message's content, which may be a list of parts."""
-    if isinstance(content, str | None):
-        return content or ""
-    if isinstance(content, list):
-        return "".join(map(content_text, content))
-    if content.get("type") in ("thinking", "reasoning"):
-        return f"<think>{content_text(content.get(content['type']) or content.get('text'))}</think>"
-    return content_text(content.get("text"))
-
-
-def read_reply(reply: Any) -> Completion:
-    """Raises LookupError, TypeError or AttributeError unless the reply is a completion."""
-    choice = reply["choices"][0]
-    if choice["finish_reason"] in ("content_filter", "refusal"):
-        raise Filtered("its content filter withheld the reply")
-    finish = FINISHES[choice["finish_reason"].lower()]
-    message = choice["message"] if "message" in choice else {"content": choice["text"]}
-    text = content_text(message.get("content"))
-    if thinking := message.get("reasoning") or message.get("reasoning_content"):
-        text = f"<think>{thinking}</think>{text}" if text else f"<think>{thinking}"
-    tokens = (reply.get("usage") or {}).get("completion_tokens")
-    given = choice.get("logprobs") or {}
-    logprobs = given.get("token_logprobs") or [item["logprob"] for item in given.get("content") or ()]
-    whole = logprobs and tokens and abs(len(logprobs) - tokens) <= 1  # with or without end-of-text
-    logprob = min(0, sum(logprobs)) if whole and math.isfinite(sum(logprobs)) else None
-    return Completion(text, None if tokens is None else int(tokens), logprob, finish)
-
-
-class Server:
-    """One request for each completion, since servers ignore or cap `n`."""
-
-    libraries = ("openai",)
-    in_lockstep = False
-
-    def __init__(self, settings: Settings, runtime: Runtime, prompts: Sequence[str]) -> None:
-        if not find_spec("openai"):
-            raise UserError("--base-url needs openai: pip install openai, or uv run --extra server")
-        import httpx2
-        import openai
-
-        if clash := sorted(OWN_FIELDS & set(settings.extra or ())):
-            raise UserError(f"--extra cannot set {', '.join(clash)}: the experiment controls that")
-        url = settings.base_url or ""
-        self.settings, self.prompts, self.device = settings, prompts, public_url(url)
-        self.batch_size = connections_allowed(runtime.batch_size or 16)
-        self.identity: dict[str, str] = {}
-        self.refused: dict[int, Exception] = {}
-        self.limit_field = "max_tokens"
-
-        def keep_slow_replies(response: httpx2.Response) -> None:
-            """Drawing a slow reply again would favour short ones."""
-            if response.status_code in GATEWAY_TIMEOUTS and not runtime.timeout:
-                response.headers["x-should-retry"] = "false"
-
-        limits = httpx2.Limits(max_connections=self.batch_size)
-        direct = httpx2.HTTPTransport(limits=limits) if is_this_machine(url) else None  # which takes no proxy
-        hooks = {"response": [keep_slow_replies]}
-        authorization, query, self.secrets = read_credentials(url, runtime.api_key_env)
-        self.client = openai.OpenAI(
-            base_url=self.device,
-            api_key="unused",
-            default_query=query,
-            timeout=httpx2.Timeout(runtime.timeout, connect=30),
-            max_retries=RETRIES,
-            http_client=openai.DefaultHttpxClient(limits=limits, transport=direct, event_hooks=hooks),
+    def is_named_by(self, settings: Settings) -> bool:
+        pairs = (settings.model, self.settings.model), (settings.adapter_path, self.settings.adapter_path)
+        return all(
+            old == new or (old and new and os.path.realpath(old) == os.path.realpath(new))
+            for old, new in pairs
         )
-        # The client fills headers from OPENAI_* variables, whatever the address. Send none of them.
-        self.headers: Json = {name.lower(): openai.Omit() for name in self.client.default_headers}
-        self.headers |= {"accept": "application/json", "content-type": "application/json"}
-        self.headers["authorization"] = authorization or openai.Omit()
 
-    def post(self, path: str, body: Json, max_tokens: int) -> Completion:
-        import openai
+    def identify(self, run: Run) -> Identity:
+        return local_identity(self.settings)
 
-        for _ in range(3):  # the client retries failed requests, but not unusable replies
-            limit = {self.limit_field: max_tokens}
-            try:
-                reply: Any = self.client.post(
-                    path, body=body | limit, cast_to=object, options={"headers": self.headers}
-                )
-            except openai.APIStatusError as error:
-                if "max_tokens" not in limit or "max_completion_tokens" not in error.response.text:
-                    raise
-                self.limit_field = "max_completion_tokens"
-                return self.post(path, body, max_tokens)
-            with suppress(LookupError, TypeError, AttributeError):
-                completion = read_reply(reply)
-                name = reply.get("model")
-                if name and (before := self.identity.setdefault("served name", str(name))) != str(name):
-                    raise UserError(f"it now answers with the model {name}, not {before}")
-                return completion
-        raise UserError(f"its reply is not a finished completion: {reply}")
-
-    def body(self, request: Request) -> Json:
-        settings = self.settings
-        body: Json = {**(settings.extra or {}), "model": settings.model, "temperature": 0}
-        if request.sample is not None:
-            body |= {"temperature": settings.temperature, "top_p": settings.top_p}
-            cuts = {"top_k": settings.top_k, "min_p": settings.min_p}
-            body |= {name: value for name, value in cuts.items() if value}
-        if settings.send_seeds:
-            body["seed"] = int(request.random(settings.seed).integers(2**31))
-        if settings.chat_template_config:
-            body["chat_template_kwargs"] = settings.chat_template_config
-        return body
-
-    def complete(self, request: Request, max_tokens: int) -> Completion:
-        prompt, body = self.prompts[request.problem], self.body(request)
-        if not self.settings.raw:
-            body["messages"] = chat(prompt, self.settings)
-            return self.post("/chat/completions", body, max_tokens)
-        stops = sorted({"\n" + question_label(self.settings), "\nQ:"})
-        reply = self.post("/completions", {"stop": stops} | body | {"prompt": prompt}, max_tokens)
-        text = opened_thinking(prompt) + reply.text
-        tokens_left = max_tokens - (reply.tokens or 0)
-        still_thinking = "<think>" in with_think_tags(text).rpartition("</think>")[2]
-        if reply.finish == "stop" and still_thinking and tokens_left > 0:  # go on, and find the end here
-            rest = self.post("/completions", body | {"prompt": prompt + reply.text}, tokens_left)
-            tokens = reply.tokens and reply.tokens + (rest.tokens or 0)
-            text, reply = text + rest.text, Completion("", tokens, None, rest.finish)
-        return end_at_new_question(reply._replace(text=text), self.settings)
-
-    def probe(self) -> dict[str, str]:
-        """What answers now, for the price of one token. Empty if nothing does."""
-        self.client = self.client.with_options(max_retries=0, timeout=120)
-        try:
-            self.complete(Request(0, None), max_tokens=1)
-        except Exception:  # a finished run needs no server, and any other will meet the fault again
-            tell(f"warning: could not ask {self.device} which model it serves")
-        return self.identity
-
-    def generate(self, queue: deque[Request], tick: Tick) -> Finished:
-        replies: SimpleQueue[tuple[Request, Completion | Exception]] = SimpleQueue()
-
-        def fetch(request: Request) -> None:
-            try:
-                replies.put((request, self.complete(request, self.settings.max_tokens)))
-            except Exception as error:
-                replies.put((request, error))
-
-        in_flight, failure = 0, None
-        while in_flight or (queue and not failure):  # after a failure, keep what is under way
-            if queue and not failure and in_flight < self.batch_size:
-                if (request := queue.popleft()).problem not in self.refused:
-                    # Daemon threads, unlike a pool's, do not hold up Ctrl-C until their reply comes.
-                    threading.Thread(target=fetch, args=[request], daemon=True).start()
-                    in_flight += 1
-                continue
-            request, reply = replies.get()
-            in_flight -= 1
-            if isinstance(reply, Completion):
-                tick(reply.tokens or 0)
-                yield request, reply
-            elif not (isinstance(reply, Filtered) or getattr(reply, "status_code", 0) in REFUSALS):
-                failure = failure or reply
-            elif request.problem not in self.refused:
-                self.refused[request.problem] = reply
-                tell(f"\nThe server refused problem {request.problem}: {self.cause(reply)}")
-        if not failure and len(self.refused) == len(self.prompts):
-            failure = self.refused[0]
-        if failure:
-            raise UserError(
-                f"a request to {self.device} failed: {self.cause(failure)}\n"
-                "Check the server and --model, then run the same command to go on."
-            )
-
-    def cause(self, failure: Exception) -> str:
-        cause = f"{failure} {getattr(failure, 'body', None) or failure.__cause__ or ''}"
-        for secret in sorted(self.secrets, key=len, reverse=True):
-            cause = cause.replace(secret, "***")
-        return clip(cause.strip(), 500)
+    def open(self, settings: Settings, prompts: Sequence[str], run: Run) -> Decoder:
+        # "./name" can only be a folder, where "name" might be looked for on the hub.
+        return Decoder(replace(settings, model=self.as_typed), self.runtime, prompts, run.started)
 
 
 # ======================================================================================
@@ -2544,54 +2361,122 @@ class Server:
 # ======================================================================================
 
 
-def prepare(settings: Settings, runtime: Runtime, answer_type: str) -> Settings:
-    """The settings with their prompt filled in. Flags that would be ignored are refused."""
-    if not settings.base_url and (settings.extra or settings.send_seeds or runtime.api_key_env):
-        raise UserError("--extra, --send-seeds and --api-key-env need --base-url")
-    if settings.base_url and settings.adapter_path:
-        raise UserError("most servers ignore --adapter-path: serve the adapter, and name it with --model")
+def source_for(settings: Settings, runtime: Runtime, answer_type: str) -> Source:
+    """Its settings have their prompt filled in. Flags that would be ignored are refused."""
     if settings.raw and (settings.system_prompt is not None or settings.chat_template_config):
         raise UserError("--system-prompt and --chat-template-config need the chat template: leave out --raw")
-    return replace(settings, prompt=resolve_prompt(settings, answer_type))
+    settings = replace(settings, prompt=resolve_prompt(settings, answer_type))
+    if not settings.base_url:
+        return LocalModel(settings, runtime)
+    if not ADDONS.server:
+        raise missing_addons("--base-url")
+    return ADDONS.server(settings, runtime)
 
 
-def make_engine(
-    settings: Settings, runtime: Runtime, problems: Sequence[Problem], date: datetime
-) -> Decoder | Server:
-    prompts = [fill_prompt(str(settings.prompt), problem.question) for problem in problems]
-    if settings.base_url:
-        return Server(settings, runtime, prompts)
-    return Decoder(settings, runtime, prompts, date)
+# ---- Which cache holds an experiment -------------------------------------------------
 
 
-def environment(engine: Decoder | Server, largest_pool: int) -> Json:
-    from importlib.metadata import version
+class Experiment(NamedTuple):
+    """What a `run` asks for."""
 
-    versions = {"self-consistency": __version__}
-    versions |= {name: version(name) for name in ("numpy", *engine.libraries)}
-    described = {"versions": versions, "device": engine.device, "batch_size": engine.batch_size}
-    if isinstance(engine, Decoder):
-        described["timings"] = engine.timings(largest_pool)._asdict()
-    return described
+    source: Source
+    problems: list[Problem]
+    answer_type: str
+    data_name: str
+    prompt_is_inferred: bool  # from the gold answers' type
+
+
+def settings_for(experiment: Experiment, run: Run) -> Settings:
+    """Gold answers that are now read as another type keep the built-in prompt of their samples."""
+    settings = experiment.source.settings
+    built_in = [
+        resolve_prompt(replace(settings, prompt=None), name) for name in ("number", *ADDONS.answer_types)
+    ]
+    same_golds = experiment.problems[0].gold and run.problems == experiment.problems[: len(run.problems)]
+    type_was_chosen = same_golds and run.answer_type != experiment.answer_type
+    if (
+        experiment.prompt_is_inferred
+        and not type_was_chosen
+        and run.settings
+        and run.settings.prompt in built_in
+    ):
+        return replace(settings, prompt=run.settings.prompt)
+    return settings
+
+
+def changed_settings(experiment: Experiment, run: Run) -> dict[str, list[object]]:
+    stored, wanted = run.settings or Settings(), settings_for(experiment, run)
+    if experiment.source.is_named_by(stored):
+        stored = replace(stored, model=wanted.model, adapter_path=wanted.adapter_path)
+    changed = differences(asdict(stored), asdict(wanted))
+    # With fewer problems, some stored gold answers could not be read anew.
+    if run.answer_type != experiment.answer_type and len(experiment.problems) < len(run.problems):
+        changed["answer_type"] = [run.answer_type, experiment.answer_type]
+    return changed
+
+
+def check_continues(experiment: Experiment, run: Run, identity: Identity) -> None:
+    """Gold answers do not define the samples, so they may differ."""
+    changes = {flag(name): values for name, values in changed_settings(experiment, run).items()}
+    for index, (old, new) in enumerate(zip(run.problems, experiment.problems, strict=False)):
+        if old.question != new.question:
+            changes[f"problem {index}'s question"] = [old.question, new.question]
+    changes |= {f"the model's {part}": values for part, values in differences(run.identity, identity).items()}
+    if changes:
+        message = f"{run.name} holds another experiment:\n"
+        for name, values in islice(changes.items(), 8):
+            message += "  {}: {} in the cache, {} now\n".format(name, *contrast(values))
+        raise UserError(message + "Undo that, or choose another --out.")
+
+
+def holds(path: Path, experiment: Experiment) -> bool:
+    opening = read_opening(path)  # which rules out most caches without reading them
+    if not opening or opening.problems[0].question != experiment.problems[0].question:
+        return False
+    if changed_settings(experiment, opening).keys() - {"prompt"}:
+        return False
+    run = load(path)
+    return not (
+        changed_settings(experiment, run) or differences(run.identity, experiment.source.identify(run))
+    )
+
+
+def default_path(experiment: Experiment, data: Path) -> Path:
+    """The cache in results/ with these settings, first question and model, or else a new name."""
+    settings = experiment.source.settings
+    model = re.sub(r"[^\w.-]", "_", experiment.source.name[:80])
+    middle = re.sub(r"[^\w.-]", "_", f"-{data.stem[:40]}-t{settings.temperature:g}-")
+    for path in sorted(RESULTS.glob(f"*{middle}????????.jsonl"), key=os.path.getmtime, reverse=True):
+        if holds(path, experiment):
+            return path
+    stored = asdict(settings) | {"answer_type": experiment.answer_type}
+    digest = hashlib.sha256(json.dumps([stored, experiment.problems[0].question]).encode())
+    while True:
+        path = RESULTS / f"{model}{middle}{digest.hexdigest()[:8]}.jsonl"
+        if not (path.exists() and read_opening(path)):
+            return path
+        digest.update(b"another model of that name")
+
+
+# ---- Filling the cache ---------------------------------------------------------------
 
 
 @contextmanager
 def progress_bar(asked: set[Request], run: Run, max_tokens: int) -> Iterator[Tick]:
     from tqdm import tqdm
 
-    tokens, stored, started = 0, len(run.completions), time.monotonic()
+    tokens, stored = 0, len(run.completions)
     pause = 0.5 if sys.stderr.isatty() else 60  # seconds between updates; a log needs few
-    layout = "{desc}, {remaining} left |{bar}|"
-    with tqdm(desc="Starting", total=1, bar_format=layout, smoothing=0, miniters=0, mininterval=pause) as bar:
+    style = "{desc}, {remaining} left |{bar}|"
+    with tqdm(desc="Starting", total=1, bar_format=style, smoothing=0, miniters=0, mininterval=pause) as bar:
 
         def tick(new_tokens: int) -> None:
             nonlocal tokens
             tokens += new_tokens
-            done, speed = len(run.completions) - stored, tokens / max(1e-3, time.monotonic() - started)
+            done, speed = len(run.completions) - stored, tokens / max(1e-3, bar.format_dict["elapsed"])
             bar.desc = f"{done}/{len(asked)} completions, {speed:,.0f} tokens/s"
             # While the first rows are under way, their tokens show more progress than those that ended.
-            share = max(done, tokens / max_tokens) / max(1, len(asked))
-            bar.update(min(1, share) - bar.n)
+            bar.update(min(1, max(done, tokens / max_tokens) / max(1, len(asked))) - bar.n)
 
         yield tick
         tick(0)
@@ -2624,122 +2509,43 @@ def generate_missing(
             store(request, completion)
 
 
-# ---- `run` and `ask` -----------------------------------------------------------------
+def has_news(experiment: Experiment, run: Run, plan: Plan, identity: Identity) -> bool:
+    """Whether `analyze` must learn something from a run that has nothing to draw."""
+    planned = any(old.early_stop == plan.early_stop and old.samples >= plan.samples for old in run.plans)
+    identified = identity.items() <= run.identity.items()
+    same_golds = all(old == new for old, new in zip(run.problems, experiment.problems, strict=False))
+    if not (planned and identified and same_golds and run.answer_type == experiment.answer_type):
+        return True
+    return Path(run.name) in caches_by_last_run()[1:]
 
 
-class Experiment:
-    """What a `run` asks for, and which cache holds it."""
-
-    def __init__(self, settings: Settings, runtime: Runtime, data: Path, layout: Layout) -> None:
-        self.problems, self.answer_type = load_problems(data, layout)
-        self.settings = prepare(settings, runtime, self.answer_type)
-        self.runtime, self.data = runtime, data
-        self.data_name = " ".join(filter(None, (data.name, layout.data_config, layout.data_split)))
-        self.prompt_was_inferred = settings.prompt is None and layout.answer_type is None
-        self.identity = {} if settings.base_url else local_identity(settings)
-        self.probed = False
-
-    def settings_for(self, run: Run) -> Settings:
-        """Gold answers now read as another type would pick another built-in prompt, so keep the run's."""
-        prompt = (run.settings or {}).get("prompt")
-        built_in = [resolve_prompt(replace(self.settings, prompt=None), name) for name in TYPE_NAMES]
-        same_golds = self.problems[0].gold and run.problems == self.problems[: len(run.problems)]
-        type_was_chosen = same_golds and run.answer_type != self.answer_type
-        if self.prompt_was_inferred and prompt in built_in and not type_was_chosen:
-            return replace(self.settings, prompt=prompt)
-        return self.settings
-
-    def changed_settings(self, run: Run) -> dict[str, list[object]]:
-        stored = asdict(Settings()) | (run.settings or {})  # an older cache does not name newer settings
-        changed = differences(stored, stored_settings(self.settings_for(run), self.answer_type))
-        for name in changed.keys() & {"model", "adapter_path"}:  # one folder has many spellings
-            old, new = (os.path.realpath(str(spelling)) for spelling in changed[name])
-            if old == new and not self.settings.base_url:
-                del changed[name]
-        if len(self.problems) >= len(run.problems):  # then every gold answer is read anew
-            changed.pop("answer_type", None)
-        return changed
-
-    def changed_model(self, run: Run) -> dict[str, list[object]]:
-        if self.settings.base_url and run.identity and not self.probed:
-            prompt = fill_prompt(str(self.settings.prompt), self.problems[0].question)
-            self.identity, self.probed = Server(self.settings, self.runtime, [prompt]).probe(), True
-        return differences(run.identity, self.identity)
-
-    def check_continues(self, run: Run) -> None:
-        """Gold answers do not define the samples, so they may differ."""
-        changes = {flag(name): values for name, values in self.changed_settings(run).items()}
-        for index, (old, new) in enumerate(zip(run.problems, self.problems, strict=False)):
-            if old.question != new.question:
-                changes[f"problem {index}'s question"] = [old.question, new.question]
-        changes |= {f"the model's {part}": values for part, values in self.changed_model(run).items()}
-        if changes:
-            message = f"{run.name} holds another experiment:\n"
-            for name, values in islice(changes.items(), 8):
-                message += "  {}: {} in the cache, {} now\n".format(name, *contrast(values))
-            raise UserError(message + "Undo that, or choose another --out.")
-
-    def continues(self, path: Path) -> bool:
-        opening = read_opening(path)  # which rules out most caches without reading them
-        if not opening or opening.problems[0].question != self.problems[0].question:
-            return False
-        if self.changed_settings(opening).keys() - {"prompt"}:
-            return False
-        run = load(path)
-        return not (self.changed_settings(run) or self.changed_model(run))
-
-    def default_path(self) -> Path:
-        """The cache in results/ with these settings, first question and model, or else a new name."""
-        stored = stored_settings(self.settings, self.answer_type)
-        model = Path(stored["model"]).name[:80]
-        if self.settings.base_url and self.settings.model == Settings.model:
-            model = urlsplit(stored["base_url"]).netloc
-        model = re.sub(r"[^\w.-]", "_", model)
-        middle = re.sub(r"[^\w.-]", "_", f"-{self.data.stem[:40]}-t{stored['temperature']:g}-")
-        for path in sorted(RESULTS.glob(f"*{middle}????????.jsonl"), key=os.path.getmtime, reverse=True):
-            if self.continues(path):
-                return path
-        digest = hashlib.sha256(json.dumps([stored, self.problems[0].question]).encode())
-        while True:
-            path = RESULTS / f"{model}{middle}{digest.hexdigest()[:8]}.jsonl"
-            if not (path.exists() and read_opening(path)):
-                return path
-            digest.update(b"another model of that name")
-
-    def begin(self, writer: CacheWriter, plan: Plan, now: datetime, more: Json) -> None:
-        problems = self.problems[: max(plan.limit or 0, len(writer.run.problems))]
-        facts = {"started": now.isoformat(), "data": self.data_name, "answer_type": self.answer_type}
-        writer.begin(problems, plan, facts | {"identity": self.identity} | more)
-
-    def has_news_for(self, run: Run, plan: Plan) -> bool:
-        """Whether `analyze` must learn something from a run that has nothing to draw."""
-        planned = any(old.early_stop == plan.early_stop and old.samples >= plan.samples for old in run.plans)
-        identified = self.identity.items() <= run.identity.items()
-        same_golds = all(old == new for old, new in zip(run.problems, self.problems, strict=False))
-        if not (planned and identified and same_golds and run.answer_type == self.answer_type):
-            return True
-        return Path(run.name) in caches_by_last_run()[1:]
-
-    def extend(self, writer: CacheWriter, plan: Plan) -> None:
-        run, now = writer.run, datetime.now().astimezone()
-        self.check_continues(run)
-        problems = self.problems[: plan.limit]
-        if len(quota(run, plan).finished()) == len(problems) and not self.runtime.retime:
-            if self.has_news_for(run, plan):
-                self.begin(writer, plan, now, {})
-            return
-        settings = self.settings_for(run)
-        tell(f"Data: {self.data_name}, {counted(len(problems), 'problem')}. Answer type: {self.answer_type}.")
-        tell("First prompt:")
-        tell(textwrap.indent(fill_prompt(str(settings.prompt), problems[0].question), "    "))
-        engine = make_engine(settings, self.runtime, problems, run.started or now)
-        self.identity = engine.identity = run.identity | self.identity | engine.identity
-        self.check_continues(run)  # loading may have fetched a newer revision
-        largest_pool = max(each.samples for each in (plan, *run.plans))
-        self.begin(writer, plan, now, environment(engine, largest_pool))
-        generate_missing(run, plan, engine, partial(writer.add, identity=engine.identity))
-        if isinstance(engine, Server) and sorted(engine.refused) != run.refused:
-            writer.append({"plan": asdict(plan), "refused": sorted(engine.refused)})
+def fill_cache(experiment: Experiment, writer: CacheWriter, plan: Plan, retime: bool) -> None:
+    run, source, now = writer.run, experiment.source, datetime.now().astimezone()
+    identity = source.identify(run)
+    check_continues(experiment, run, identity)
+    recorded = experiment.problems[: max(plan.limit or 0, len(run.problems))]
+    details = {
+        "started": now.isoformat(),
+        "data": experiment.data_name,
+        "answer_type": experiment.answer_type,
+    }
+    if len(quota(run, plan).finished()) == plan.limit and not retime:
+        if has_news(experiment, run, plan, identity):
+            writer.begin(recorded, plan, details | {"identity": identity})
+        return
+    settings = settings_for(experiment, run)
+    prompts = fill_prompts(settings, experiment.answer_type, experiment.problems[: plan.limit])
+    extent = counted(len(prompts), "problem")
+    tell(f"Data: {experiment.data_name}, {extent}. Answer type: {experiment.answer_type}.")
+    tell("First prompt:\n" + textwrap.indent(prompts[0], "    "))
+    run.started = run.started or now
+    engine = source.open(settings, prompts, run)
+    check_continues(experiment, run, engine.identity)  # loading may have fetched a newer revision
+    largest_pool = max(each.samples for each in (plan, *run.plans))
+    writer.begin(recorded, plan, details | {"identity": engine.identity} | engine.describe(largest_pool))
+    generate_missing(run, plan, engine, lambda request, reply: writer.add(request, reply, engine.identity))
+    if sorted(engine.refused) != run.refused:
+        writer.append({"plan": asdict(plan), "refused": sorted(engine.refused)})
 
 
 def generate(
@@ -2751,14 +2557,22 @@ def generate(
     runtime: Runtime = Runtime(),
 ) -> tuple[Run, Plan]:
     """Add what the cache lacks. Returns its contents, and the plan with its limit filled in."""
-    experiment = Experiment(settings, runtime, Path(data), layout)
-    plan = replace(plan, limit=len(experiment.problems[: plan.limit]))
-    path = Path(out or experiment.default_path())
+    data = Path(data)
+    problems, answer_type = load_problems(data, layout)
+    experiment = Experiment(
+        source_for(settings, runtime, answer_type),
+        problems,
+        answer_type,
+        data_name=" ".join(filter(None, (data.name, layout.data_config, layout.data_split))),
+        prompt_is_inferred=settings.prompt is None and layout.answer_type is None,
+    )
+    plan = replace(plan, limit=len(problems[: plan.limit]))
+    path = Path(out or default_path(experiment, data))
     tell(f"Cache: {path}")
     try:
         with locked(path) as file:
-            writer = CacheWriter(file, path, stored_settings(experiment.settings, experiment.answer_type))
-            experiment.extend(writer, plan)
+            writer = CacheWriter(file, path, experiment.source.settings, answer_type)
+            fill_cache(experiment, writer, plan, runtime.retime)
     except BrokenPipeError:
         raise
     except OSError as error:

@@ -8,7 +8,6 @@ import random
 import sys
 import tempfile
 import time
-from dataclasses import asdict
 from pathlib import Path
 
 import self_consistency as sc
@@ -19,9 +18,9 @@ STEP = "Next we find the cost of {} boxes at ${} each, and add it to the running
 
 def write_cache(path: Path, problems: int, samples: int) -> None:
     """Replies of about 750 characters; one in five has no marker, so it is the slow kind to read."""
-    chance, settings = random.Random(0), asdict(sc.Settings()) | {"answer_type": "number"}
+    chance = random.Random(0)
     with path.open("w+b") as file:
-        writer = sc.CacheWriter(file, path, settings)
+        writer = sc.CacheWriter(file, path, sc.Settings(), "number")
         questions = [sc.Problem(f"Question {index}", "1") for index in range(problems)]
         writer.begin(questions, sc.Plan(samples, problems), {})
         for problem in range(problems):

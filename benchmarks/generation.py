@@ -32,8 +32,7 @@ class Job(NamedTuple):
     def for_peers(self) -> tuple[Any, Any, list[racing.Work]]:
         model, tokenizer, _ = sc.load_model(self.settings)
         problems, answer_type = sc.load_problems(sc.BUNDLED_PROBLEMS)
-        template = sc.resolve_prompt(self.settings, answer_type)
-        texts = [sc.fill_prompt(template, problem.question) for problem in problems[: self.problems]]
+        texts = sc.fill_prompts(self.settings, answer_type, problems[: self.problems])
         prompts = [sc.encode_prompt(tokenizer, text, self.settings) for text in texts]
         return (
             model,

@@ -67,8 +67,7 @@ class Job(NamedTuple):
         return model
 
     def prompts(self, shipped: sc.Run) -> list[str]:
-        template = sc.resolve_prompt(sc.Settings(), "number")
-        return [sc.fill_prompt(template, problem.question) for problem in shipped.problems[: self.problems]]
+        return sc.fill_prompts(sc.Settings(), "number", shipped.problems[: self.problems])
 
     def prepare(self, batch_size: int | None) -> Callable[[], int]:
         """Loads the product's decoder. The result runs it, each row ending as its shipped completion did."""

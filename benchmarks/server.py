@@ -29,13 +29,15 @@ def main() -> None:
             run, _ = sc.generate(settings, plan, out=Path(folder, name), runtime=runtime)
     ours = sum(completion.tokens or 0 for completion in run.completions.values()) / (run.seconds or 0)
 
-    client, template = openai.OpenAI(base_url=args.url, api_key="none"), sc.resolve_prompt(settings, "number")
+    client, prompts = (
+        openai.OpenAI(base_url=args.url, api_key="none"),
+        sc.fill_prompts(settings, "number", run.problems),
+    )
 
     def fetch(request: sc.Request) -> int:
-        prompt = sc.fill_prompt(template, run.problems[request.problem].question)
         reply = client.chat.completions.create(
             model=args.model,
-            messages=[{"role": "user", "content": prompt}],
+            messages=[{"role": "user", "content": prompts[request.problem]}],
             max_tokens=args.max_tokens,
             temperature=0 if request.sample is None else settings.temperature,
             top_p=settings.top_p,

@@ -10,6 +10,7 @@ from self_consistency_addons import (
     plots,
     pools,
     problems,
+    server,
     showing,
     stopping_report,
     untyped,
@@ -34,8 +35,14 @@ ADDONS.answer_types |= {
 }
 ADDONS.load_problems = problems.load_any_problems
 ADDONS.load_pool = pools.load_pool
+ADDONS.server = server.ServedModel
 ADDONS.early_stopping = early_stopping.StoppingQuota
-ADDONS.figures += [weighting.add_figures, stopping_report.add_figures, agreement.add_figures]
+ADDONS.figures += [
+    server.add_figures,
+    weighting.add_figures,
+    stopping_report.add_figures,
+    agreement.add_figures,
+]
 ADDONS.headlines += [stopping_report.stopped_section, untyped.winners_section]
 ADDONS.sections += [
     weighting.weighting_section,

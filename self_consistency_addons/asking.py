@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-from dataclasses import asdict
-from datetime import datetime
 
 from self_consistency import (
     Command,
@@ -17,12 +15,12 @@ from self_consistency import (
     Settings,
     UserError,
     counted,
+    fill_prompts,
     from_flags,
     generate_missing,
-    make_engine,
-    prepare,
     print_result,
     printable,
+    source_for,
 )
 from self_consistency_addons.problems import read_problems
 from self_consistency_addons.showing import Reply, Votes, format_completion, format_votes, inspect
@@ -44,9 +42,10 @@ def ask(
         raise UserError("the question is empty")
     layout = Layout(answer_type=answer_type)
     problems, answer_type = read_problems([Record("the question", {"question": question})], layout)
-    settings = prepare(settings, runtime, answer_type)
-    run = Run("the question", answer_type, problems, settings=asdict(settings), has_greedy=False)
-    generate_missing(run, plan, make_engine(settings, runtime, problems, datetime.now()), run.add)
+    source = source_for(settings, runtime, answer_type)
+    run = Run("the question", answer_type, problems, settings=source.settings, has_greedy=False)
+    engine = source.open(source.settings, fill_prompts(source.settings, answer_type, problems), run)
+    generate_missing(run, plan, engine, run.add)
     votes = inspect(run, 0)
     path = max(votes["completions"], key=lambda c: (c["answer"] in votes["winners"], c["finish"] == "stop"))
     return {**votes, "path": path}

@@ -112,7 +112,7 @@ def shared_pools(runs: Sequence[Run]) -> list[Pools]:
 def conditions(pools: Pools) -> Json:
     """What is known to affect a run's figures."""
     run = pools.run
-    known = asdict(Settings()) | run.settings if run.settings else {}
+    known = asdict(run.settings) if run.settings else {}
     known["answer_type"] = run.answer_type
     known["samples"] = pools.plan.samples
     known["early_stop"] = pools.plan.early_stop

@@ -1,3 +1,4 @@
+import importlib
 import json
 import resource
 import socket
@@ -39,7 +40,7 @@ def test_requests_carry_the_experiment(cli, server):
         common | {"temperature": 0},
         common | {"temperature": 0.7, "top_p": 0.95, "top_k": 40},
     ]
-    assert sc.load("c").settings["extra"] == {"min_p": 0}
+    assert sc.load("c").settings.extra == {"min_p": 0}
     assert "cannot set n" in cli("run", "--base-url", server.url, "--extra", '{"n": 4}').error
 
 
@@ -118,8 +119,13 @@ def test_a_server_that_refuses_everything_is_an_error(cli, run_args, server):
     assert "no such model" in cli(*run_args).error
 
 
-def test_by_default_a_reply_may_take_any_time(server):
-    assert sc.Server(sc.Settings(base_url=server.url), sc.Runtime(), ["q"]).client.timeout.read is None
+def test_by_default_a_slow_reply_is_awaited_and_not_drawn_again(cli, run_args, server, monkeypatch):
+    import httpx2
+
+    short = httpx2.Timeout(0.05)  # in place of the client's own ten minutes
+    monkeypatch.setattr(importlib.import_module("openai._base_client"), "DEFAULT_TIMEOUT", short)
+    server.respond = lambda body: time.sleep(0.4) or by_seed(body)
+    assert cli(*run_args, *ONE).status == 0 and len(server.requests) == len(stored()) == 2
 
 
 def test_a_server_that_wants_max_completion_tokens(cli, run_args, server):
