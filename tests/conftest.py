@@ -3,7 +3,6 @@ import os
 from typing import NamedTuple
 
 import pytest
-from stand_in import StandIn
 from tiny_models import save_tiny_model
 
 import self_consistency as sc
@@ -50,37 +49,6 @@ def jsonl(tmp_path):
         return path
 
     return write
-
-
-@pytest.fixture
-def pool(jsonl):
-    """A plain pool from "greedy:samples" strings. The gold answer is 1, and "-" abstains."""
-
-    def text(digit):
-        return "No idea." if digit == "-" else f"#### {digit}"
-
-    def write(*problems, name="pool.jsonl"):
-        rows = [
-            {"question": f"q{index}", "answer": "1", "greedy": text(votes[0])}
-            | {"completions": [text(digit) for digit in votes[2:]]}
-            for index, votes in enumerate(problems)
-        ]
-        return jsonl(rows, name)
-
-    return write
-
-
-@pytest.fixture
-def server():
-    with StandIn() as running:
-        yield running
-
-
-@pytest.fixture
-def run_args(server):
-    """Three problems and four samples from the stand-in server, into cache.jsonl."""
-    sizes = ["--limit", "3", "--samples", "4", "--trials", "5", "--resamples", "20"]
-    return ["run", "--base-url", server.url, "--send-seeds", "--out", "cache.jsonl", *sizes]
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,10 @@
 
 import hashlib
 import re
+from collections import Counter
 from pathlib import Path
+
+import pytest
 
 import self_consistency as sc
 
@@ -39,13 +42,18 @@ def test_the_notebook_example(tiny, capsys):
     names = {}
     exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny()), names)
     assert "maj@3" in capsys.readouterr().out and Path("demo.png").exists()
-    assert names["change"]["difference"] == 0
+    answers = [problem["answers"] for problem in names["result"]["per_problem"]]
+    assert names["votes"] == Counter(filter(None, answers[0])) and len(answers) == 2
+    assert names["comparison"]["runs"][1]["pool"] == 5
 
 
-def test_every_flag_is_in_the_manual():
+@pytest.mark.parametrize("command", [command.name for command in sc.COMMANDS + sc.ADDONS.commands])
+def test_every_flag_is_in_the_manual(command, capsys):
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    groups = (sc.Settings, sc.Layout, sc.Plan, sc.Runtime, sc.Analysis)
-    assert [name for group in groups for name in vars(group()) if f"`{sc.flag(name)}" not in manual] == []
+    with pytest.raises(SystemExit):
+        sc.main([command, "--help"])
+    flags = set(re.findall(r"(?m)^  (--[\w-]+)", capsys.readouterr().out))
+    assert "--json" in flags and [flag for flag in flags if not re.search(f"`{flag}[` ]", manual)] == []
 
 
 def test_the_worked_examples_state_their_own_results():

@@ -70,7 +70,8 @@ def test_impossible_tokens_are_never_drawn_from_a_large_vocabulary():
         assert set(tokens) == {5, 70_000, 151_935} and logprobs == pytest.approx([np.log(1 / 3)] * 40)
 
 
-@pytest.mark.parametrize("top_p", [0.5, 0.8, 0.9, 0.95, 0.999])
-def test_the_chance_that_every_proposal_is_rejected_is_negligible(top_p):
-    proposals = 2 ** sc.Draw(sc.Settings(top_p=top_p)).halvings - 1
-    assert (1 - top_p) ** proposals <= 2**-24
+@pytest.mark.parametrize("top_p", [0.5, 0.8, 0.95])
+def test_rejected_proposals_do_not_favour_the_likeliest_token(top_p):
+    """The worst case: all but equal tokens, so that a share 1 - top-p of the proposals is rejected."""
+    tokens, _ = draw(-1e-4 * np.arange(2000), DRAWS, temperature=1, top_p=top_p)
+    assert tokens.count(0) < 3 * DRAWS / (2000 * top_p) and max(tokens) < 2000 * top_p

@@ -6,12 +6,12 @@ import resource
 import signal
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
 import pytest
-from stand_in import by_seed
+import scripted
+from samples import DATA
 
 import self_consistency as sc
 
@@ -22,8 +22,8 @@ def stored():
     return sc.load(CACHE).completions  # which refuses a completion that is there twice
 
 
-def start(args, **options):
-    command = [sys.executable, sc.__file__, *map(str, args)]
+def start(args, program=scripted.__file__, **options):
+    command = [sys.executable, program, *map(str, args)]
     # A shell's background job inherits an ignored Ctrl-C.
     options.setdefault("preexec_fn", lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, **options)
@@ -36,28 +36,28 @@ def wait_for_lines(count, process):
 
 
 def test_format_1_opens(cli):
-    result = cli("analyze", Path(__file__).with_name("data") / "format-1.jsonl", "--json").json
+    result = cli("analyze", DATA / "format-1.jsonl", "--json").json
     assert (result["per_problem"][0]["answers"], result["outcomes"]["rescued"]) == ([None, "5"], 1)
     assert result["cost"]["total"] == {"completions": 3, "tokens": 16, "seconds": 4}
     untimed = {"wait_seconds": None, "wait_multiple": None, "one_at_a_time_seconds": None}
     assert result["cost"]["1"] == {"completions": 1, "tokens": 6, "estimated_seconds": 1.5} | untimed
 
 
-def test_only_what_is_missing_is_generated(cli, run_args, server):
+def test_only_what_is_missing_is_generated(cli, run_args, engine):
     first = cli(*run_args, "--json").json
     before = CACHE.read_bytes()
     assert cli(*run_args, "--json").json == first == cli("analyze", CACHE, *run_args[-4:], "--json").json
     smaller = cli(*run_args, "--samples", 2, "--limit", 1, "--json").json
     assert (smaller["problems"], smaller["pool"]) == (1, 2)
-    assert CACHE.read_bytes() == before and len(server.requests) == 15
+    assert CACHE.read_bytes() == before and len(engine.requests) == 15
     grown = cli(*run_args, "--samples", 6, "--limit", 4, "--json").json
-    assert CACHE.read_bytes().startswith(before) and len(server.requests) == len(stored()) == 28
+    assert CACHE.read_bytes().startswith(before) and len(engine.requests) == len(stored()) == 28
     assert grown["cost"]["total"]["seconds"] > first["cost"]["total"]["seconds"] > 0
 
 
-def test_a_sweep_never_collides(cli, server):
+def test_a_sweep_never_collides(cli, engine):
     for flags in ([], ["--seed", 1], ["--top-k", 5], ["--raw"], ["--samples", 2]):
-        cli("run", "--base-url", server.url, "--limit", 1, "--samples", 1, *flags)
+        cli("run", "--model", "scripted", "--limit", 1, "--samples", 1, *flags)
     assert len(list(Path("results").iterdir())) == 4
 
 
@@ -71,7 +71,7 @@ def test_another_experiment_is_refused_with_the_difference(cli, run_args, jsonl)
     assert CACHE.read_bytes() == before
 
 
-def test_any_prefix_resumes(cli, run_args, server):
+def test_any_prefix_resumes(cli, run_args, engine):
     cli(*run_args)
     expected = stored()
     lines = [json.dumps(json.loads(line), ensure_ascii=False) for line in CACHE.read_text().splitlines()]
@@ -87,21 +87,21 @@ def test_any_prefix_resumes(cli, run_args, server):
         *random.Random(0).sample(range(len(data)), 20),
     ]:
         CACHE.write_bytes(data[:cut])
-        server.requests.clear()
+        engine.requests.clear()
         assert cli(*run_args).status == 0
         assert stored() == expected
         whole = [
             line for line in data[:cut].split(b"\n") if line.startswith(b'{"problem') and line.endswith(b"}")
         ]
-        assert len(server.requests) == 15 - len(whole)
+        assert len(engine.requests) == 15 - len(whole)
 
 
 @pytest.mark.parametrize("newline, encoding", [("\r\n", "utf-8-sig"), ("\r", "utf-8")])
-def test_a_cache_saved_by_an_editor_resumes_whole(cli, run_args, server, newline, encoding):
+def test_a_cache_saved_by_an_editor_resumes_whole(cli, run_args, engine, newline, encoding):
     cli(*run_args)
     CACHE.write_text(CACHE.read_text().rstrip(), encoding, newline=newline)
     cli(*run_args, "--samples", 5)
-    assert len(stored()) == len(server.requests) == 18
+    assert len(stored()) == len(engine.requests) == 18
 
 
 def test_an_unfinished_run_is_analysed_on_its_finished_problems(cli, run_args):
@@ -154,13 +154,12 @@ def test_other_files_are_never_changed(cli, run_args, content, message):
     assert CACHE.read_text() == content
 
 
-def test_one_writer_at_a_time_while_readers_go_on(cli, run_args, server):
-    release = threading.Event()
-    server.respond = lambda body: (len(server.requests) <= 6 or release.wait(60)) and by_seed(body)
+def test_one_writer_at_a_time_while_readers_go_on(cli, run_args, engine):
+    Path("hold").touch()
     with start([*run_args, "--batch-size", 1]) as process:
         wait_for_lines(11, process)
         second, analysis = cli(*run_args), cli("analyze", CACHE, "--json")
-        release.set()
+        Path("hold").unlink()
         process.communicate()
     assert "another run" in second.error and analysis.json["problems"] == 1
     assert process.returncode == 0 and len(stored()) == 15
@@ -170,7 +169,7 @@ def test_signals_at_random_points_lose_nothing(cli, tiny):
     args = ["run", "--model", tiny(), "--limit", 12, "--max-tokens", 30, "--batch-size", 4]
     chance, lines, kept = random.Random(0), 14, {}
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
-        with start([*args, "--out", CACHE]) as process:
+        with start([*args, "--out", CACHE], sc.__file__) as process:
             wait_for_lines(lines + chance.randrange(5, 30), process)
             process.send_signal(number)
             message = process.stderr.read()
@@ -191,3 +190,13 @@ def test_a_full_disk_gives_an_error_and_a_file_that_resumes(cli, run_args):
     kept = stored()
     assert kept and cli(*run_args).status == 0
     assert kept.items() < stored().items() and len(stored()) == 15
+
+
+def test_spacing_and_key_order_do_not_matter(cli, engine):
+    run = ["run", "--model", "scripted", "--limit", 2, "--json", "--samples"]
+    file = Path(cli(*run, 2).json["file"])
+    lines = [dict(reversed(json.loads(line).items())) for line in file.read_text().splitlines()]
+    file.write_text("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines))
+    cli(*run, 2, "--seed", 1)
+    assert cli(*run, 3).json["file"] == cli("analyze", "--json").json["file"] == str(file)
+    assert len(engine.requests) == 6 + 6 + 2

@@ -1,5 +1,6 @@
 import importlib
 import json
+import os
 import resource
 import socket
 import subprocess
@@ -237,3 +238,50 @@ def test_a_real_mlx_lm_server_agrees_with_the_decoder(cli, tiny):
             local.finish,
         )
         assert served.logprob == pytest.approx(local.logprob, abs=1e-2)
+
+
+def test_a_server_that_changes_its_model_in_mid_run(cli, run_args, server):
+    server.respond = lambda body: by_seed(body) | {"model": "first" if len(server.requests) < 7 else "second"}
+    assert "second, not first" in cli(*run_args, "--batch-size", 1).error
+    assert len(sc.load("cache.jsonl").completions) == 6
+
+
+def test_a_server_that_changes_its_model(cli, server):
+    run = ["run", "--base-url", server.url, "--limit", 2, "--samples", 2, "--json"]
+    server.respond = lambda body: by_seed(body) | {"model": "first"}
+    first = cli(*run).json
+    assert first["model"] == "first" and "Qwen" not in first["file"]
+    assert cli(*run).json == first
+    server.respond = lambda body: by_seed(body) | {"model": "second"}
+    assert cli(*run).json["model"] == "second" and len(os.listdir("results")) == 2
+    assert '"first" in the cache, "second" now' in cli(*run, "--out", first["file"]).error
+    server.respond = lambda body: (503, {})
+    assert cli(*run, "--out", first["file"]).json == first  # a finished run needs no server
+
+
+def test_a_server_with_no_model_named_is_not_titled_as_the_default(cli, run_args, server):
+    server.respond = lambda body: by_seed(body) | {"model": body["model"]}
+    assert cli(*run_args).out.startswith(f"# the model at {server.url}\n")
+
+
+def test_a_server_gets_them_and_the_cache_records_them(cli, run_args, server):
+    flags = ["--system-prompt", "Be brief.", "--chat-template-config", '{"enable_thinking": false}']
+    settings = cli(*run_args, *flags, "--min-p", 0.1, "--batch-size", 1, "--json").json["settings"]
+    body = server.bodies[1]
+    assert body["messages"][0] == {"role": "system", "content": settings["system_prompt"]}
+    assert body["chat_template_kwargs"] == settings["chat_template_config"] == {"enable_thinking": False}
+    assert body["min_p"] == settings["min_p"] == 0.1
+    assert "--min-p: 0.1 in the cache, 0.0 now" in cli(*run_args, *flags).error
+
+
+@pytest.mark.parametrize("flags", [["--adapter-path", "lora"], ["--system-prompt", "Hi", "--raw"]])
+def test_a_flag_that_would_be_ignored_is_refused(cli, run_args, server, flags):
+    assert flags[0] in cli(*run_args, *flags).error and not server.requests
+
+
+def test_without_mlx_a_server_works_and_a_local_run_says_why_not(run_args):
+    blocked = "import sys; sys.modules.update(mlx=None, mlx_lm=None)\n"
+    command = [sys.executable, "-c", blocked + "import self_consistency as sc; sys.exit(sc.main())"]
+    assert "maj@4" in subprocess.check_output([*command, *run_args], text=True)
+    error = subprocess.run([*command, "run"], capture_output=True, text=True).stderr
+    assert "Apple Silicon" in error and "--base-url" in error and "Traceback" not in error

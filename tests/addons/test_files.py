@@ -114,30 +114,3 @@ def test_parquet_and_data_sets(data_set, cli, run_args):
 def test_without_the_extra_it_says_what_to_install(cli, run_args, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     assert "pip install datasets" in cli(*run_args, "--data", "openai/gsm8k").error
-
-
-def test_a_log_of_lm_evaluation_harness(cli):
-    """It was written by lm-eval itself, with two filters, so each problem is there twice."""
-    log = Path(__file__).with_name("data") / "lm-eval-samples.jsonl"
-    fields = ["--question-field", "doc.question", "--answer-field", "target", "--completions-field", "resps"]
-    result = cli("analyze", log, *fields, "--json").json
-    assert (result["problems"], result["pool"]) == (2, 3)
-    assert [problem["gold"] for problem in result["per_problem"]] == ["18", "3"]
-
-
-@pytest.mark.parametrize(
-    "completions",
-    [
-        {"completions": [{"text": "so 1", "finish_reason": "length"}, {"text": "1", "finish_reason": "eos"}]},
-        {"completions": ["so 1", "1"], "finish_reason": ["max_tokens", "stop"]},
-    ],
-)
-def test_a_pools_finish_reason_counts(cli, jsonl, completions):
-    result = cli("analyze", jsonl([{"question": "q", "answer": 1} | completions]), "--json").json
-    assert (result["truncated"], result["per_problem"][0]["answers"]) == (1, [None, "1"])
-
-
-def test_one_short_pool_does_not_shorten_the_others(cli, pool):
-    result = cli("analyze", pool("1:11111", "1:1111", "1:11111"), "--json").json
-    assert (result["pool"], result["problems"], result["unfinished"]) == (5, 2, 1)
-    assert "for lack of samples: 1." in result["notes"][0]

@@ -1,13 +1,11 @@
 import json
-import random
-from pathlib import Path
 
 import pytest
+from samples import DATA, assert_parser_never_raises
 
 import self_consistency as sc
 
-CASES = Path(__file__).with_name("data") / "extraction-cases.jsonl"
-OPTIONS = "Where is money kept?\n(A) a bank\n(B) library\n(C) St. Louis"
+CASES = DATA / "extraction-cases.jsonl"
 
 
 @pytest.mark.parametrize("line", CASES.read_text().splitlines(), ids=lambda x: json.loads(x)["kind"])
@@ -134,59 +132,9 @@ def test_a_cut_off_reply_votes_only_for_a_whole_stated_answer(text, expected):
     assert sc.extract_answer(text, finish="length") == expected
 
 
-@pytest.mark.parametrize(
-    "answer_type, text, expected",
-    [
-        ("choice", "So the answer is (b).", "B"),
-        ("choice", "#### C", "C"),
-        ("choice", "**Answer: B) library**", "B"),
-        ("choice", r"\boxed{\text{A}}", "A"),
-        ("choice", "The answer is option B because books.", "B"),
-        ("choice", "The answer is library.", "B"),
-        ("choice", "The answer is a bank.", "A"),
-        ("choice", "The answer is St. Louis.", "C"),
-        ("choice", "(A) is wrong. I would pick (C).", "C"),
-        ("choice", "B", "B"),
-        ("choice", "A vault is safest, I think.", None),
-        ("choice", "The answer is (x).", None),
-        ("choice", "The answer is (a) or (b).", None),
-        ("choice", "Is it one of these?\n(a) 4\n(b) 5", None),
-        ("choice", "Hmm.\nA: The length was", None),
-        ("yesno", "There is no doubt. The answer is yes.", "yes"),
-        ("yesno", "#### **No**", "no"),
-        ("yesno", "Answer: False", "no"),
-        ("yesno", "Yes, since no one flipped it.", "yes"),
-        ("yesno", "No one knows.", None),
-        ("yesno", "The answer is not clear.", None),
-        ("text", 'The answer is "Yajo".', "yajo"),
-        ("text", "#### The Nile\n\nI hope that helps.", "nile"),
-        ("text", "The answer is **New  York**, of course.", "new york"),
-        ("text", "Joined, they make **yajo**.", "yajo"),
-        ("text", "答えは東京です。", "東京"),
-        ("text", "#### 4.0", "4"),
-        ("text", "#### C++", "c++"),
-        ("text", "I am afraid that I cannot say.", None),
-    ],
-)
-def test_other_answer_types(answer_type, text, expected):
-    assert sc.extract_answer(text, answer_type, question=OPTIONS) == expected
-
-
 def test_a_prompts_own_label_starts_a_new_question():
     label = sc.question_label(sc.Settings(prompt="問題：1+1\n答え：2\n\n問題：{question}\n答え："))
     assert sc.before_new_question("四つ。\n\n問題：次", label) == "四つ。\n"
-
-
-@pytest.mark.parametrize("answer_type", sc.TYPE_NAMES)
-def test_parsers_never_raise(answer_type):
-    pieces = [*"0159 .,/-−$={}()*\n\"'e:½٣²\x00\ud800", "####", r"\boxed{", r"\frac{", "<think>"]
-    pieces += ["</think>", "The answer is ", "Final answer:", "\nQ:", "yes", "(a)", "答えは", "\nStep "]
-    pieces += [*"万千^√৩", " million", "MILLION", r"\text{", "<|end|>"]
-    chance = random.Random(0)
-    for _ in range(3000):
-        text = "".join(chance.choices(pieces, k=chance.randrange(14)))
-        answer = sc.extract_answer(text, answer_type, chance.choice(["stop", "length"]), text)
-        assert answer is None or (isinstance(answer, str) and answer)
 
 
 @pytest.mark.parametrize("unit", ["7", "{", "#", " ", "1,", r"\boxed{", "answer:", "<think>", "\nQ", "\n1.*"])
@@ -195,9 +143,12 @@ def test_a_megabyte_of_one_thing_parses(unit):
     flood = unit * (10**6 // len(unit))
     assert sc.extract_answer(flood + "</think>\n\n#### 5") == "5"
     assert sc.extract_answer(flood) in (None, "1")
-    assert sc.extract_answer(flood + "</think>\n\n#### 5", "math") == "5"
 
 
 @pytest.mark.parametrize("unit", ["7", "=", "=7", "= 7 + ", "7."])
 def test_a_megabyte_after_a_stated_answer_parses(unit):
     assert sc.extract_answer("#### 5\n" + unit * (10**6 // len(unit)) + "\nThat took 2 steps.") == "5"
+
+
+def test_the_parser_never_raises():
+    assert_parser_never_raises("number")

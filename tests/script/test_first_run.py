@@ -8,42 +8,12 @@ import time
 from pathlib import Path
 
 import pytest
-from decoding import assert_matches_mlx_lm, complete, decoder, is_fast
+from decoding import assert_matches_mlx_lm, complete, decoder
 
 import self_consistency as sc
-from self_consistency_addons import waves
 
 
-def scramble_grouped_queries(monkeypatch):
-    fused = sc.mx.fast.scaled_dot_product_attention
-
-    def faulty(queries, keys, values, **options):
-        mixed = fused(queries, keys, values, **options)
-        return mixed[:, ::-1] if queries.shape[1] == keys.shape[1] else mixed
-
-    monkeypatch.setattr(sc.mx.fast, "scaled_dot_product_attention", faulty)
-
-
-def ignore_the_mask(monkeypatch):
-    monkeypatch.setattr(waves.WaveCache, "make_mask", lambda cache, *_, **__: [None] * len(cache.waves))
-
-
-def give_nan(monkeypatch):
-    new_wave = waves.new_wave
-    monkeypatch.setattr(waves, "new_wave", lambda parts: new_wave([(k, v * float("nan")) for k, v in parts]))
-
-
-@pytest.mark.parametrize("branches", ["gpu"], indirect=True)
-@pytest.mark.parametrize("plant", [scramble_grouped_queries, ignore_the_mask, give_nan])
-def test_a_fault_in_the_fast_path_is_caught_and_avoided(model, monkeypatch, capsys, plant):
-    assert is_fast(decoder(model)) and not capsys.readouterr().err
-    plant(monkeypatch)
-    batched = decoder(model, temperature=5, max_tokens=20)
-    assert "uses mlx-lm's caches" in capsys.readouterr().err and batched.batch_size == 8
-    assert_matches_mlx_lm(batched, complete(batched))
-
-
-def test_a_model_that_magnifies_rounding_keeps_the_fast_path(model, monkeypatch, capsys):
+def test_a_model_that_magnifies_rounding_keeps_its_batch(model, monkeypatch, capsys):
     norm = sc.mx.fast.rms_norm
 
     def noisy(x, *args):
@@ -51,7 +21,7 @@ def test_a_model_that_magnifies_rounding_keeps_the_fast_path(model, monkeypatch,
 
     sc.mx.random.seed(0)
     monkeypatch.setattr(sc.mx.fast, "rms_norm", noisy)
-    assert is_fast(decoder(model)) and not capsys.readouterr().err
+    assert decoder(model).batch_size == 8 and not capsys.readouterr().err
 
 
 def test_a_fault_in_every_batch_leaves_one_row_at_a_time(model, monkeypatch, capsys):
@@ -85,32 +55,24 @@ def test_a_metal_error_says_how_to_resume(cli, tiny, monkeypatch, message):
     assert cli(*run, "--out", "cache.jsonl", "--json").json["problems"] == 2
 
 
-def test_a_mac_is_kept_awake_only_while_it_samples(cli, run_args, server, monkeypatch):
+def test_a_mac_is_kept_awake_only_while_it_samples(cli, run_args, engine, monkeypatch):
     fake, log = Path("caffeinate").resolve(), Path("caffeinate.log")
     fake.write_text(f'#!/bin/sh\necho "$$ $*" > started\nmv started {log}\nexec sleep 600\n')
     fake.chmod(0o755)
     monkeypatch.setenv("PATH", f"{fake.parent}:{os.environ['PATH']}")
-    respond = server.respond
+    generate = engine.generate
 
-    def once_awake(body):
+    def once_awake(*args):
         for _ in range(1000):
             time.sleep(0 if log.exists() else 0.01)
-        return respond(body)
+        return generate(*args)
 
-    server.respond = once_awake
+    monkeypatch.setattr(engine, "generate", once_awake)
     assert cli(*run_args).status == 0
     process, *flags = log.read_text().split()
     assert flags == ["-i", "-w", str(os.getpid())]
     with pytest.raises(ProcessLookupError):
         os.kill(int(process), 0)
-
-
-def test_without_mlx_a_server_works_and_a_local_run_says_why_not(run_args):
-    blocked = "import sys; sys.modules.update(mlx=None, mlx_lm=None)\n"
-    command = [sys.executable, "-c", blocked + "import self_consistency as sc; sys.exit(sc.main())"]
-    assert "maj@4" in subprocess.check_output([*command, *run_args], text=True)
-    error = subprocess.run([*command, "run"], capture_output=True, text=True).stderr
-    assert "Apple Silicon" in error and "--base-url" in error and "Traceback" not in error
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not ctypes.util.find_library("openblas"), reason="no OpenBLAS")

@@ -1,13 +1,10 @@
 """A stated answer is read whole or not at all, and thinking never votes."""
 
-import json
-from pathlib import Path
-
 import pytest
+from samples import assert_is_read_rightly, misreads
 
 import self_consistency as sc
 
-MISREADS = Path(__file__).with_name("data") / "misreads.jsonl"  # model-labelled
 UNREADABLE = {
     "roots and powers": [r"5\sqrt2", r"\sqrt{5}", "3√2", r"1 - \sqrt{2}", "10²", "10⁻³"],
     "symbols": ["2π", r"\frac{\pi}{2}", r"3\pi/4", "3x", "2r", "2 + x", "x^2+1", "n-1", "5-x", "60/x", "5<x"],
@@ -29,11 +26,9 @@ THINKING = [
 ]
 
 
-@pytest.mark.parametrize("line", MISREADS.read_text().splitlines(), ids=lambda x: json.loads(x)["kind"])
-def test_kinds_of_misreading(line):
-    case = json.loads(line)
-    answer = sc.extract_answer(case["text"], case["type"], case["finish"], case["question"])
-    assert answer in case.get("expected", [answer]) and answer not in case.get("never", [])
+@pytest.mark.parametrize("case", misreads("number"))
+def test_kinds_of_misreading(case):
+    assert_is_read_rightly(case)
 
 
 @pytest.mark.parametrize("frame", ["7 + 1 = 8\n#### {}", r"7 + 1 = 8, so \boxed{{{}}}", "The answer is {}."])
@@ -93,31 +88,6 @@ def test_a_range_that_ends_on_a_number_of_the_question_abstains(text):
 @pytest.mark.parametrize("question", ["How many million people?", "What is it, in millions?"])
 def test_a_scale_that_the_question_asks_for_is_a_unit(question):
     assert sc.extract_answer("#### 6 million", question=question) == "6"
-
-
-@pytest.mark.parametrize("stated", ["A is right", "A which burns", "almost certainly A", "perhaps A."])
-def test_a_letter_among_words(stated):
-    assert sc.extract_answer(f"Not (B). The answer is {stated}", "choice") == "A"
-
-
-@pytest.mark.parametrize(
-    "text, answer_type, expected",
-    [
-        ("The answer is New York", "text", None),
-        ("The answer is New York. It", "text", "new york"),
-        ("#### New York\nLet me", "text", "new york"),
-        (r"The answer is $2 + \sqrt{3", "math", None),
-        (r"So \boxed{2x} is what", "math", "2x"),
-    ],
-)
-def test_a_phrase_that_is_cut_off_abstains(text, answer_type, expected):
-    assert sc.extract_answer(text, answer_type, "length") == expected
-
-
-def test_different_text_answers_stay_different():
-    answers = ["x^2+1", "x+1", "x^3+1", "[2,5)", "(2,5)", "[2,5]", "2,5", r"\frac{x}{2}", "x^{2n}"]
-    assert [sc.extract_answer(rf"\boxed{{{answer}}}", "text") for answer in answers] == answers
-    assert sc.extract_answer("#### x²+1", "text") == "x^2+1"
 
 
 @pytest.mark.parametrize("opens, closes", THINKING)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import self_consistency as sc
-from self_consistency_addons import stopping_report, stopping_rule, weighting
 
 
 def plain_vote(ballots, ties):
@@ -14,15 +13,6 @@ def plain_vote(ballots, ties):
     leaders = [ballot for ballot in counts if counts[ballot] == max(counts.values())]
     leaders = leaders[:1] if ties == "first" else leaders
     return 1 / len(leaders) if sc.GOLD in leaders else 0
-
-
-def plain_stop(ballots, threshold):
-    for drawn in range(1, len(ballots) + 1):
-        counts = Counter(ballot for ballot in ballots[:drawn] if ballot != sc.ABSTAIN)
-        a, b, *_ = [*sorted(counts.values(), reverse=True), 0, 0]
-        if sum(math.comb(a + b + 1, k) for k in range(a + 1)) / 2 ** (a + b + 1) >= threshold:
-            break
-    return drawn
 
 
 @pytest.mark.parametrize("ties", ["split", "first"])
@@ -81,63 +71,13 @@ def test_gains_and_shared_credit_are_covered(problems, values, chances):
     assert np.mean((bounds[:, 0] <= truth) & (truth <= bounds[:, 1])) >= 0.92
 
 
-def test_intervals_agree_with_exact_ones(cli, pool):
-    perfect = cli("analyze", pool(*["1:1"] * 30), "--json").json
+def test_intervals_agree_with_exact_ones(cli, cache):
+    perfect = cli("analyze", cache(*["1:1"] * 30), "--json").json
     assert perfect["greedy"]["ci"] == pytest.approx([0.025 ** (1 / 30), 1], abs=0.01)
-    four_rescued = cli("analyze", pool(*["2:1"] * 4, *["1:1"] * 77, *["2:2"] * 69), "--json").json
+    four_rescued = cli("analyze", cache(*["2:1"] * 4, *["1:1"] * 77, *["2:2"] * 69), "--json").json
     assert four_rescued["majority"]["1"]["ci"] == pytest.approx([0.457, 0.622], abs=0.006)
     low, high = four_rescued["majority"]["1"]["gain_ci"]
     assert -0.02 < low < 0 < high < 0.07  # paired, so far narrower than either accuracy's
-
-
-def test_the_earliest_stops_of_the_beta_rule():
-    assert stopping_rule.votes_to_stop(0.95, 20)[:5].tolist() == [4, 6, 8, 9, 11]
-
-
-@pytest.mark.parametrize("threshold", [0.6, 0.8, 0.95, 0.99])
-def test_stopping_points_match_the_definition(threshold):
-    ballots = np.random.default_rng(0).choice(4, size=(300, 16), p=[0.1, 0.6, 0.2, 0.1])
-    stops = stopping_rule.samples_to_stop(*stopping_rule.top_two(ballots), threshold)
-    assert stops.tolist() == [plain_stop(row, threshold) for row in ballots.tolist()]
-
-
-def test_replayed_stopping_counts_samples_and_tokens():
-    """With the dissent among the first four (4 in 8), it stops at 6-1; otherwise at 4-0."""
-    ballots, tokens = np.array([[1] * 7 + [2]]), np.array([[10.0] * 7 + [30.0]])
-    replayed = stopping_report.replay_stopping(ballots, tokens, sc.Analysis(trials=20_000))
-    [credit], [samples], [spent] = replayed[stopping_report.THRESHOLDS.index(0.95)]
-    assert credit == 1
-    assert samples == pytest.approx((4 + 7) / 2, abs=0.05)
-    assert spent == pytest.approx((40 + 90) / 2, abs=0.7)
-
-
-def test_weighted_rules_far_below_the_range_of_exp():
-    """Row 0: two gold paths outweigh a likelier one (2 > e^0.5), but lose on average.
-
-    Row 1: the gold path is long, so it is the likelier only per token. The abstention is the
-    likeliest path of all, and must not win.
-    """
-    ballots = np.array([[1, 1, 2], [1, 2, 0]])
-    logprobs = np.array([[-2000, -2000, -1999.5], [-3000, -1000, -1]])
-    tokens = np.array([[100.0, 100, 100], [3000, 100, 10]])
-    credits = weighting.weighted_votes(ballots, logprobs, tokens, "split")
-    assert {rule: credit.tolist() for rule, credit in credits.items()} == {
-        "sum_unnormalized": [1, 0],
-        "average_unnormalized": [0, 0],
-        "sum_normalized": [1, 1],
-        "average_normalized": [0, 1],
-        "likeliest": [0, 0],
-    }
-
-
-@pytest.mark.parametrize("threshold", [0.51, 0.8, 0.95, 0.999999])
-def test_the_counts_that_stop_a_large_pool_match_the_definition(threshold):
-    def confident(a, b):
-        return sum(math.comb(a + b + 1, k) for k in range(a + 1)) / 2 ** (a + b + 1) >= threshold
-
-    needed = stopping_rule.votes_to_stop(threshold, 10_000).tolist()
-    for b in (0, 1, 7, 100, 400):
-        assert confident(needed[b], b) and not confident(needed[b] - 1, b)
 
 
 def test_expected_waits_match_every_draw_stepped_through():

@@ -1,10 +1,9 @@
 """Questions, gold answers and prompts, as `run` puts them to a model."""
 
-import json
 from pathlib import Path
 
 import pytest
-from stand_in import reply
+from samples import released_cache
 
 import self_consistency as sc
 
@@ -138,18 +137,19 @@ def test_a_run_names_its_data_and_shows_its_first_prompt(cli, run_args, server, 
 
 
 @pytest.mark.parametrize(
-    "question, replies, answer",
+    "gold, stored",
     [
-        ("Which city held the 2012 Summer Olympics?", ["In 2012 it was London.\n#### London"], "london"),
-        ("Which city held the 2012 Summer Olympics?", ["London held the games of 2012, as we know."], None),
-        ("Is 57 prime?", ["57 = 3 * 19\n#### No", "No, it is 3 times 19.", "#### 57 is not prime"], "no"),
-        ("How many legs has a spider?", ["#### 8 legs", "#### 8.0", "I count them, and find 8 in all."], "8"),
-        ("What is two and three?", ["Hmm.", "Hmm.", "#### 5"], "5"),
+        ({"answer": "5 pears"}, {"ending": "the final answer alone", "type": "text", "answer": "5 pears"}),
+        ({}, {"answer": None}),
     ],
 )
-def test_with_no_gold_answers_the_replies_give_the_type(cli, server, jsonl, question, replies, answer):
-    server.respond = lambda body: reply(replies[(len(server.requests) - 1) % len(replies)])
-    asked = cli("ask", question, "--base-url", server.url, "--samples", 3, "--batch-size", 1, "--json").json
-    pool = jsonl([{"question": question, "completions": replies}])
-    assert asked["answer"] == cli("show", pool, 0, "--json").json["answer"] == answer
-    assert "number" not in json.dumps(server.bodies[0]["messages"])
+def test_a_released_cache_keeps_its_samples_when_its_type_is_read_anew(cli, tiny, jsonl, gold, stored):
+    file = released_cache(tiny(), **stored)
+    data = jsonl([{"question": "What is 2 + 3?"} | gold])
+    result = cli("run", "--model", tiny(), "--max-tokens", 8, "--samples", 2, "--data", data, "--json").json
+    [problem] = result["per_problem"]
+    assert (result["file"], problem["answers"], problem["gold"]) == (
+        str(file),
+        [None, "5"],
+        "5" if gold else None,
+    )

@@ -2,6 +2,7 @@
 
 import gc
 from collections import deque
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -46,12 +47,12 @@ def test_the_default_job_leaves_a_mac_room_for_other_programs(tiny, monkeypatch,
     assert shaped.first_size == 128
 
 
-def test_only_the_weights_are_wired(model, monkeypatch):
+def test_only_the_weights_are_wired(tiny, branches, monkeypatch):
     limits = []
     monkeypatch.setattr(sc.mx, "set_wired_limit", limits.append)
-    batched = decoder(model, max_tokens=3)
-    complete(batched)
-    assert limits == [sum(weight.nbytes for weight in sc.weights(batched.model))]
+    complete(decoder(tiny(), max_tokens=3))
+    saved = Path(tiny(), "model.safetensors").read_bytes()
+    assert limits == [len(saved) - 8 - int.from_bytes(saved[:8], "little")]  # the file, less its header
 
 
 @pytest.mark.parametrize(

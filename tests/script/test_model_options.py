@@ -1,11 +1,10 @@
-"""The system prompt, template arguments and adapters, locally and through a server."""
+"""The system prompt, template arguments and adapters."""
 
 import json
 import shutil
 from pathlib import Path
 
-import pytest
-from decoding import assert_matches_mlx_lm, complete, decoder, is_fast
+from decoding import assert_matches_mlx_lm, complete, decoder
 
 import self_consistency as sc
 
@@ -37,7 +36,7 @@ def test_an_adapter_gives_what_mlx_lm_gives_with_it(model):
     save_lora(model, "lora", seed=0)
     adapted = decoder(model, adapter_path="lora", max_tokens=20)
     completions = complete(adapted)
-    assert is_fast(adapted) and completions != complete(decoder(model, max_tokens=20))
+    assert completions != complete(decoder(model, max_tokens=20))
     assert_matches_mlx_lm(adapted, completions)
 
 
@@ -70,18 +69,3 @@ def test_the_template_gets_the_system_prompt_and_its_arguments(cli, tiny):
     batched = decoder("m", prompts=["one"], **options)
     assert batched.tokenizer.decode(batched.prompts[0]) == "s: nine in: one no a:"
     assert "template failed" in cli("run", "--model", "m", "--chat-template-config", '{"boom": true}').error
-
-
-def test_a_server_gets_them_and_the_cache_records_them(cli, run_args, server):
-    flags = ["--system-prompt", "Be brief.", "--chat-template-config", '{"enable_thinking": false}']
-    settings = cli(*run_args, *flags, "--min-p", 0.1, "--batch-size", 1, "--json").json["settings"]
-    body = server.bodies[1]
-    assert body["messages"][0] == {"role": "system", "content": settings["system_prompt"]}
-    assert body["chat_template_kwargs"] == settings["chat_template_config"] == {"enable_thinking": False}
-    assert body["min_p"] == settings["min_p"] == 0.1
-    assert "--min-p: 0.1 in the cache, 0.0 now" in cli(*run_args, *flags).error
-
-
-@pytest.mark.parametrize("flags", [["--adapter-path", "lora"], ["--system-prompt", "Hi", "--raw"]])
-def test_a_flag_that_would_be_ignored_is_refused(cli, run_args, server, flags):
-    assert flags[0] in cli(*run_args, *flags).error and not server.requests

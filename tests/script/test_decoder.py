@@ -6,19 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from decoding import REQUESTS, assert_matches_mlx_lm, assert_same_samples, complete, decoder, is_fast
+from decoding import REQUESTS, assert_matches_mlx_lm, assert_same_samples, complete, decoder
 
 import self_consistency as sc
-from self_consistency_addons import waves
 
 
-@pytest.mark.parametrize("batch_size, max_waves", [(8, 6), (8, 2), (40, 3)])
-def test_rows_that_join_and_leave_match_mlx_lm(model, monkeypatch, batch_size, max_waves):
-    monkeypatch.setattr(waves, "MAX_WAVES", max_waves)
-    batched = decoder(model, batch_size, temperature=5, top_p=1)
-    requests = REQUESTS + [sc.Request(index % 4, index) for index in range(4, batch_size)]
-    completions = complete(batched, requests)
-    assert is_fast(batched) and set(completions) == set(requests)
+def test_rows_that_join_and_leave_match_mlx_lm(model):
+    batched = decoder(model, temperature=5, top_p=1)
+    completions = complete(batched)
+    assert batched.batch_size == 8 and set(completions) == set(REQUESTS)
     assert len({completion.tokens for completion in completions.values()}) >= 3
     assert_matches_mlx_lm(batched, completions)
 
@@ -28,7 +24,6 @@ def test_rows_that_join_and_leave_match_mlx_lm(model, monkeypatch, batch_size, m
 )
 def test_other_architectures_match_mlx_lm(tiny, branches, name):
     batched = decoder(tiny(name), temperature=5, top_p=1)
-    assert is_fast(batched) == (name != "own_attention")
     assert batched.batch_size == 8
     assert_matches_mlx_lm(batched, complete(batched))
 
@@ -120,15 +115,6 @@ def test_resuming_and_growing_give_the_samples_of_one_run(cli, model):
     whole, grown = (sc.load(name).completions for name in ("whole.jsonl", "grown.jsonl"))
     assert len(whole) == len(grown) == 18
     assert_same_samples(grown, whole, model)
-
-
-def test_early_stopping_draws_the_same_samples_as_a_full_run(cli, model):
-    run = ["run", "--model", model, "--max-tokens", 40, "--limit", 4, "--samples", 12, "--batch-size", 6]
-    cli(*run, "--out", "whole.jsonl")
-    cli(*run, "--out", "early.jsonl", "--early-stop", 0.7)
-    early, whole = (sc.load(name).completions for name in ("early.jsonl", "whole.jsonl"))
-    assert 8 <= len(early) < len(whole)
-    assert_same_samples(early, whole, model)
 
 
 def test_a_real_model(cli, jsonl):

@@ -2,8 +2,6 @@ from pathlib import Path
 
 import pytest
 
-import self_consistency as sc
-
 
 def test_problems_are_paired_by_question(cli, pool):
     first = pool("1:111", "2:222", "2:121", name="a.jsonl")
@@ -43,10 +41,3 @@ def test_each_run_has_its_own_vote_and_cost(cli, run_args):
         assert (run["vote"]["accuracy"], run["vote"]["ci"]) == (whole["accuracy"], whole["ci"])
         assert run["seconds"] == pytest.approx(result["cost"][str(run["pool"])]["estimated_seconds"] / 3)
         assert (run["vote"]["gain"] or 0) == pytest.approx(whole["accuracy"] - runs[0]["vote"]["accuracy"])
-
-
-def test_the_plot_has_every_runs_curve(pool):
-    runs = [sc.load(pool(votes, name=f"{len(votes)}.jsonl")) for votes in ("1:2", "1:112", "2:11111")]
-    for axes in sc.plot(sc.compare(runs[0], runs[1:])).axes:
-        curves = [line.get_ydata()[-1] for line in axes.lines if line.get_marker() == "o"]
-        assert curves == [0, 1, 1]

@@ -1,0 +1,42 @@
+"""`ask`."""
+
+import json
+
+import pytest
+from stand_in import reply
+
+
+def test_ask_gives_the_winner_and_one_of_its_paths(cli, server, script):
+    script("3-551")
+    ask = ["ask", "What is 2 + 3?", "--base-url", server.url, "--send-seeds", "--samples", 5]
+    result = cli(*ask, "--json").json
+    assert (result["answer"], result["tie"], result["votes"]) == ("5", False, {"5": 2, "3": 1, "1": 1})
+    assert result["path"]["text"].endswith("#### 5") and len(server.requests) == 5
+    assert cli(*ask).out.startswith("Answer: 5 (2 of 5 votes)")
+
+
+@pytest.mark.parametrize(
+    "digits, verdict", [("3553", "Tie: 3, 5 (2 of 4 votes each)"), ("----", "No answer")]
+)
+def test_ask_claims_no_winner_where_there_is_none(cli, server, script, digits, verdict):
+    script(digits)
+    ask = ["ask", "What is 2 + 3?", "--base-url", server.url, "--send-seeds", "--samples", 4]
+    assert cli(*ask).out.startswith(verdict) and cli(*ask, "--json").json["answer"] is None
+
+
+@pytest.mark.parametrize(
+    "question, replies, answer",
+    [
+        ("Which city held the 2012 Summer Olympics?", ["In 2012 it was London.\n#### London"], "london"),
+        ("Which city held the 2012 Summer Olympics?", ["London held the games of 2012, as we know."], None),
+        ("Is 57 prime?", ["57 = 3 * 19\n#### No", "No, it is 3 times 19.", "#### 57 is not prime"], "no"),
+        ("How many legs has a spider?", ["#### 8 legs", "#### 8.0", "I count them, and find 8 in all."], "8"),
+        ("What is two and three?", ["Hmm.", "Hmm.", "#### 5"], "5"),
+    ],
+)
+def test_with_no_gold_answers_the_replies_give_the_type(cli, server, jsonl, question, replies, answer):
+    server.respond = lambda body: reply(replies[(len(server.requests) - 1) % len(replies)])
+    asked = cli("ask", question, "--base-url", server.url, "--samples", 3, "--batch-size", 1, "--json").json
+    pool = jsonl([{"question": question, "completions": replies}])
+    assert asked["answer"] == cli("show", pool, 0, "--json").json["answer"] == answer
+    assert "number" not in json.dumps(server.bodies[0]["messages"])
