@@ -2,19 +2,19 @@
 
     python self_consistency.py run                  # sample, cache, print the tables
     python self_consistency.py analyze              # the tables again, with no model
-    python self_consistency.py ask "What is 17% of 300?"
 
-The method is from Wang et al., arXiv:2203.11171. Each section uses only those above it:
+The method is from Wang et al., arXiv:2203.11171. With gsm8k_subset.jsonl, this file is the whole
+experiment. A folder self_consistency_addons/ beside it adds other data, servers and more commands.
 
-    Settings    every option, declared once
-    The method  the vote, maj@N, the interval, rescued, broken and stuck; then weights and stopping
+    Settings    every option, declared once, and where add-ons plug in
+    The method  the vote, maj@N, the interval, and rescued, broken and stuck
     Answers     how a reply is read: `extract_answer`
-    Problems    data files, gold answers and prompts
+    Problems    the data file and the prompt
     Runs        the cache of completions, and what a plan still needs
-    Results     a run to typed figures: `analyze`, `compare`
-    Report      figures to tables and plots
-    Engines     how samples are drawn: `Draw` and `Decoder` for MLX, `Server` for the rest
-    Commands    `generate`, `ask` and the command line
+    Results     a run to typed figures: `analyze`
+    Report      figures to tables
+    Engines     how samples are drawn on MLX: `Draw`, `Batch` and `Decoder`
+    Commands    `generate` and the command line
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ import argparse
 import atexit
 import copy
 import ctypes
+import functools
 import hashlib
 import io
 import json
@@ -40,7 +41,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import datetime
 from fractions import Fraction
-from functools import cache, partial
 from importlib.util import module_from_spec, spec_from_file_location
 from itertools import chain, cycle, islice, pairwise
 from pathlib import Path
@@ -63,7 +63,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:  # Analysis never imports MLX; `import_mlx` does, for the decoder.
     import mlx.core as mx
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # ======================================================================================
 # Settings
@@ -93,7 +93,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def sizes(text: str) -> tuple[int, ...]:
+def integers(text: str) -> tuple[int, ...]:
     return tuple(int(size) for size in text.split(","))
 
 
@@ -176,7 +176,7 @@ class Runtime(Options):
 class Analysis(Options):
     """What only the statistics use."""
 
-    n: Sequence[int] | None = option(None, sizes, "vote sizes, such as 1,3,5,10,20")
+    n: Sequence[int] | None = option(None, integers, "vote sizes, such as 1,3,5,10,20")
     trials: int = option(200, int, "shuffles of each pool", within=(1, 100_000))
     resamples: int = option(2000, int, "bootstrap resamples", within=(1, 1_000_000))
     ties: str = option("split", str, "share a tie, or first seen wins", choices=("split", "first"))
@@ -234,10 +234,10 @@ def tally(ballots: Ints, weights: Floats | None = None) -> Floats:
     """[rows, n] ballots to [rows, answers] totals. Abstentions count for nothing."""
     rows, answers = len(ballots), int(ballots.max(initial=GOLD)) + 1
     cells = ballots + answers * np.arange(rows)[:, None]
-    totals = np.bincount(cells.ravel(), None if weights is None else weights.ravel(), rows * answers)
-    table = totals.reshape(rows, answers).astype(float)
-    table[:, ABSTAIN] = 0
-    return table
+    flat = np.bincount(cells.ravel(), None if weights is None else weights.ravel(), rows * answers)
+    totals = flat.reshape(rows, answers).astype(float)
+    totals[:, ABSTAIN] = 0
+    return totals
 
 
 def leaders(ballots: Ints, scores: Floats | None = None) -> NDArray[np.bool]:
@@ -457,7 +457,7 @@ def stated_number(statement: str, question: str) -> str | None:
     return None if SECOND_AMOUNT.match(statement, found.end()) else number_value(found, question)
 
 
-@cache
+@functools.cache
 def numbers_in(question: str) -> set[str]:
     return {number_value(found) or found[0] for found in NUMBER.finditer(question)}
 
@@ -534,7 +534,7 @@ def with_think_tags(text: str) -> str:
     return re.sub(r"<\|\w{1,30}\|>", "\n", re.sub("<(?:number|letter)>:?", "", text))
 
 
-@cache
+@functools.cache
 def label_pattern(label: str) -> re.Pattern[str]:
     others = r"(?:Question|Problem|Human|User)(?: \d{1,3})?:"
     return re.compile(rf"\n[ *]{{0,4}}(?:(?P<sure>{re.escape(label)}|Q:)|{others})")
@@ -634,7 +634,7 @@ def extract_answer(
 
 
 # ======================================================================================
-# Problems: data files, gold answers and prompts
+# Problems: the data file and the prompt
 # ======================================================================================
 
 FROM_REPLIES = "auto"  # the answer type when there are no gold answers to infer it from
@@ -1189,7 +1189,7 @@ def locked(path: Path) -> Iterator[BinaryIO]:
 
 
 # ======================================================================================
-# Results: a run to plain data, from which tables, JSON and plots are all made
+# Results: a run to plain data, from which the tables and the JSON are both made
 # ======================================================================================
 # Accuracies are fractions of 1, and a part that does not apply is None.
 
@@ -1476,7 +1476,7 @@ def analyze(run: Run, analysis: Analysis = Analysis(), plan: Plan | None = None)
 
 
 # ======================================================================================
-# Report: results to text and pictures
+# Report: results to text
 # ======================================================================================
 
 WIDTH = 80
@@ -1492,12 +1492,12 @@ def tell(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
-def columns(text: str) -> int:
+def display_width(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)
 
 
 def pad(text: str, width: int, right: bool = True) -> str:
-    spaces = " " * (width - columns(text))
+    spaces = " " * (width - display_width(text))
     return spaces + text if right else text + spaces
 
 
@@ -1512,7 +1512,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     aligned = []
     for index, column in enumerate(kept):
         cells = ["" if cell is None else str(cell) for cell in column]
-        width = max(3, *map(columns, cells))
+        width = max(3, *map(display_width, cells))
         padded = [pad(cell, width, right=index > 0) for cell in cells]
         aligned.append([padded[0], "-" * (width - 1) + (":" if index else "-"), *padded[1:]])
     return "\n".join(f"| {' | '.join(row)} |" for row in zip(*aligned, strict=True))
@@ -1727,7 +1727,7 @@ def end_at_new_question(completion: Completion, settings: Settings) -> Completio
 # ---- Loading a model -----------------------------------------------------------------
 
 
-@cache
+@functools.cache
 def import_mlx() -> None:
     """MLX's Linux wheel uses a very slow reference BLAS unless a better one is loaded first."""
     global mx
@@ -1775,7 +1775,7 @@ def load_model(settings: Settings) -> tuple[Any, Any, float]:
     return model, tokenizer, config.get("max_position_embeddings") or config.get("n_positions") or math.inf
 
 
-def weights(model: Any) -> list[mx.array]:
+def parameters_of(model: Any) -> list[mx.array]:
     from mlx.utils import tree_flatten
 
     return list(dict(tree_flatten(model.parameters())).values())
@@ -1783,11 +1783,11 @@ def weights(model: Any) -> list[mx.array]:
 
 def read_weights(model: Any) -> None:
     """One at a time, so that a conversion never holds two copies of the model."""
-    for weight in weights(model):
+    for weight in parameters_of(model):
         mx.eval(weight)
     mx.clear_cache()
     # Only the weights: wiring buffers that come and go is reported to crash macOS.
-    mx.set_wired_limit(sum(weight.nbytes for weight in weights(model)))
+    mx.set_wired_limit(sum(weight.nbytes for weight in parameters_of(model)))
 
 
 def encode_prompt(tokenizer: Any, prompt: str, settings: Settings, date: datetime | None = None) -> list[int]:
@@ -1814,7 +1814,7 @@ BLOCK = 128  # tokens in one block of the vocabulary
 NEGLIGIBLE = 2**-24  # a chance below the resolution of a float32 random number
 
 
-@cache
+@functools.cache
 def fused(function: Callable[..., mx.array]) -> Callable[..., mx.array]:
     return mx.compile(function, shapeless=True)
 
@@ -1836,7 +1836,7 @@ def block_sums(term: Callable[[mx.array, mx.array], mx.array]) -> Callable[[mx.a
     MLX cannot fuse a reduction, but it can fuse the sum of four quarters, which spares most of the writing.
     """
 
-    @partial(mx.compile, shapeless=True)
+    @functools.partial(mx.compile, shapeless=True)
     def folded(quarters: Iterable[mx.array], argument: mx.array) -> mx.array:
         a, b, c, d = (term(quarter, argument) for quarter in quarters)
         return (a + b) + (c + d)
@@ -1877,7 +1877,7 @@ class Draw:
             self.method = self.by_threshold
         elif self.top_p < 1:  # up to temperature 1, a proposal is accepted with a chance of at least top-p
             self.halvings = math.ceil(math.log(NEGLIGIBLE, 1 - self.top_p)).bit_length()
-        self.block_weights = block_sums(partial(tempered, min_p=settings.min_p))
+        self.block_weights = block_sums(functools.partial(tempered, min_p=settings.min_p))
         self.block_masses_above = block_sums(lambda masses, level: masses * (masses > level))
 
     def __call__(self, logits: mx.array, streams: Sequence[np.random.Generator | None]) -> mx.array:
@@ -1997,7 +1997,7 @@ def plan_memory(model: Any, longest_row: int, leave_room: bool) -> Memory:
         cache_bytes.append(sum(layer.merge([layer]).nbytes for layer in caches))
     # A draw holds up to eight float32 vocabularies.
     memory = Memory(0, per_row=cache_bytes[0] + 32 * vocabulary, per_token=cache_bytes[1] - cache_bytes[0])
-    fixed = sum(weight.nbytes for weight in weights(model)) + WORKSPACE
+    fixed = sum(weight.nbytes for weight in parameters_of(model)) + WORKSPACE
     least = fixed + memory.row(longest_row) * 5 // 4  # a fifth is left for copies in flight
     budget = memory_limit()
     if least > budget:

@@ -17,7 +17,7 @@ from self_consistency import (
     Run,
     UserError,
     clip,
-    columns,
+    display_width,
     from_flags,
     load,
     pad,
@@ -82,7 +82,7 @@ def inspect(run: Run, problem: int) -> Votes:
 
 def format_votes(problem: Votes) -> str:
     counts = problem["votes"] | ({"(no answer)": problem["abstained"]} if problem["abstained"] else {})
-    width = max((columns(clip(answer, 24)) for answer in counts), default=0)
+    width = max((display_width(clip(answer, 24)) for answer in counts), default=0)
     scale = max([20, *counts.values()])
     lines = []
     for answer, votes in counts.items():

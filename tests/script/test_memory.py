@@ -40,7 +40,7 @@ def test_the_default_job_leaves_a_mac_room_for_other_programs(tiny, monkeypatch,
     mac = {"memory_size": installed, "max_recommended_working_set_size": installed * 2 // 3}
     monkeypatch.setattr(mx, "device_info", lambda: mac)
     shaped.size_batch(None)
-    weights = sum(weight.nbytes for weight in sc.weights(shaped.model))
+    weights = sum(weight.nbytes for weight in sc.parameters_of(shaped.model))
     assert shaped.batch_size == rows
     assert weights + sc.WORKSPACE + shaped.memory.spare < installed - 5 * 2**30
     shaped.size_batch(128)  # whoever asks for more may have all that Metal offers
