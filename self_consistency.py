@@ -70,6 +70,8 @@ __version__ = "0.3.0"
 # ======================================================================================
 
 BUNDLED_PROBLEMS = Path(__file__).with_name("gsm8k_subset.jsonl")  # the first 150 of GSM8K's test split
+DEFAULT_MODEL = "mlx-community/Qwen2.5-1.5B-Instruct-4bit"
+SERVERS_OWN_MODEL = "default_model"  # as mlx_lm.server spells it
 RESULTS = Path("results")
 MAX_POOL = 10_000
 TYPE_NAMES = ("number", "choice", "yesno", "text", "math")
@@ -121,7 +123,7 @@ class Options:
 class Settings(Options):
     """What defines the samples. A cache stores these and refuses any change."""
 
-    model: str = option("mlx-community/Qwen2.5-1.5B-Instruct-4bit", str, "hub name, folder or served name")
+    model: str = option("", str, f"hub name, folder or served name (default: {DEFAULT_MODEL})")
     # The flag names a file, and the setting holds its text. None picks a built-in prompt.
     prompt: str | None = option(None, lambda name: read_prompt(name), "a file whose text holds {question}")
     raw: bool = option(False, bool, "skip the chat template and stop at a new question")
@@ -137,6 +139,11 @@ class Settings(Options):
     system_prompt: str | None = option(None, str, "the text of a system message")
     chat_template_config: Json | None = option(None, json_object, "arguments of the chat template, as JSON")
     adapter_path: str | None = option(None, str, "a folder of LoRA weights, as mlx-lm saves them")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.model:
+            object.__setattr__(self, "model", SERVERS_OWN_MODEL if self.base_url else DEFAULT_MODEL)
 
 
 @dataclass(frozen=True)
@@ -422,8 +429,18 @@ SUM = re.compile(
 ASKED_SCALE = re.compile(rf"(?:\b[Ii]n |[Hh]ow many |多少|[何几])({SCALE})")
 
 
+def plain_decimal(value: Fraction | int, places: int | None = None) -> str:
+    """To six places by default, or to six significant digits where that takes more."""
+    if places is None:
+        places = 6
+        while 0 < abs(value) * 10**places < 10**5:
+            places += 1
+    whole, part = divmod(round(abs(value) * 10**places), 10**places)
+    return "-" * (value < 0) + f"{whole}.{part:0{places}}".rstrip("0").rstrip(".")
+
+
 def number_value(found: re.Match[str], question: str = "") -> str | None:
-    """A plain decimal: exact for an integer, to six places otherwise. None for a part of something."""
+    """A plain decimal, or None for a part of something."""
     before = found.string[max(0, found.start() - 16) : found.start()]
     if PART_BEFORE.search(before) or PART_AFTER.match(found.string, found.end()):
         return None
@@ -442,9 +459,7 @@ def number_value(found: re.Match[str], question: str = "") -> str | None:
                 terms[-1] *= SCALES[word.lower()]
     if terms != sorted(terms, reverse=True):
         return None
-    whole, millionths = divmod(round(sum(terms) * 10**6), 10**6)
-    digits = f"{whole}.{millionths:06}".rstrip("0").rstrip(".")
-    return "-" + digits if found["minus"] and digits != "0" else digits
+    return plain_decimal(-sum(terms) if found["minus"] else sum(terms))
 
 
 def stated_number(statement: str, question: str) -> str | None:
@@ -816,6 +831,7 @@ class Run:
     started: datetime | None = None
     devices: list[str] = field(default_factory=list)  # that drew the completions
     timings: Timings | None = None
+    six_place_golds: set[int] = field(default_factory=set)  # problems stored when numbers were so rounded
     refused: list[int] = field(default_factory=list)  # problems that a server would not take
 
     def __post_init__(self) -> None:
@@ -843,7 +859,12 @@ class Run:
         if (request, answer_type) not in self.parsed:
             question = self.problems[request.problem].question
             self.parsed[request, answer_type] = extract_answer(text, answer_type, finish, question)
-        return self.parsed[request, answer_type]
+        answer = self.parsed[request, answer_type]
+        if answer and "." in answer and request.problem in self.six_place_golds:
+            with suppress(ValueError):
+                if round(value := Fraction(answer), 6) and answer_type in ("number", "text"):
+                    return plain_decimal(value, places=6)
+        return answer
 
     def answers(self, requests: Sequence[Request]) -> list[str | None]:
         """The answers of some completions of one problem, equal answers in one spelling."""
@@ -954,6 +975,8 @@ def add_line(run: Run, line: Record, device: str | None) -> None:
                 run.problems[index] = Problem(question, gold)
             else:
                 raise ValueError
+            if "significant_digits" not in line.content:
+                run.six_place_golds.add(index)
         case {"plan": {"samples": int(samples), "limit": int(limit), "early_stop": float() | None as stop}}:
             run.plans.append(Plan(samples, limit, stop))
             add_plan_details(run, line.content)
@@ -964,6 +987,9 @@ def add_line(run: Run, line: Record, device: str | None) -> None:
 
 def add_plan_details(run: Run, line: Json) -> None:
     """A plan line's other keys, all of which are optional."""
+    for index, gold in line.get("corrections", ()):
+        run.problems[index] = Problem(run.problems[index].question, str(gold))
+        run.six_place_golds.discard(index)
     run.data = str(line["data"]) if "data" in line else run.data
     run.refused = [int(problem) for problem in line.get("refused", run.refused)]
     if "started" in line:
@@ -1063,14 +1089,27 @@ def caches_by_last_run() -> list[Path]:
 
 # ---- Telling one experiment from another ---------------------------------------------
 
+ALL_WEIGHTS = "whole weights"
 MODEL_FILES = {
     "weights": ("model*.safetensors",),
     "template and configuration": ("config.json", "generation_config.json", "token*", "chat_template*"),
 }
 
 
+@functools.cache
+def file_digest(path: Path, _changed: int) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
 def fingerprint(folder: Path, *patterns: str) -> str:
-    """Of whole files, but only a little of each tensor, so that it is quick for any model."""
+    paths = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+    digests = [file_digest(path.resolve(), path.stat().st_ctime_ns) for path in paths]
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+
+
+def partial_fingerprint(folder: Path, *patterns: str) -> str:
+    """It sees only the first 64 KiB of a tensor. That is all that some caches know of their weights."""
     digest = hashlib.sha256()
     for path in sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file()):
         with path.open("rb") as file, suppress(ValueError):  # loading explains a damaged file
@@ -1097,9 +1136,11 @@ def local_identity(settings: Settings) -> dict[str, str]:
             if isinstance(config := try_to_load_from_cache(settings.model, "config.json"), str):
                 folder = Path(config).parent
     if any(folder.glob("model*.safetensors")):
-        identity = {part: fingerprint(folder, *patterns) for part, patterns in MODEL_FILES.items()}
-    if settings.adapter_path and Path(settings.adapter_path).is_dir():
-        identity["adapter"] = fingerprint(Path(settings.adapter_path), "adapter_config.json", "adapters.*")
+        identity = {part: partial_fingerprint(folder, *patterns) for part, patterns in MODEL_FILES.items()}
+        identity[ALL_WEIGHTS] = fingerprint(folder, "model*.safetensors")
+    if settings.adapter_path and (adapter := Path(settings.adapter_path)).is_dir():
+        identity["adapter"] = partial_fingerprint(adapter, "adapter_config.json", "adapters.*")
+        identity["whole adapter"] = fingerprint(adapter, "adapters.*")
     return identity
 
 
@@ -1123,6 +1164,11 @@ def contrast(values: Sequence[object]) -> list[str]:
 
 
 # ---- Writing -------------------------------------------------------------------------
+
+
+def changed_golds(run: Run, problems: Sequence[Problem]) -> list[tuple[int, str | None]]:
+    pairs = enumerate(zip(run.problems, problems, strict=False))
+    return [(index, new.gold) for index, (old, new) in pairs if old.gold != new.gold]
 
 
 class CacheWriter:
@@ -1152,9 +1198,12 @@ class CacheWriter:
     def begin(self, problems: Sequence[Problem], plan: Plan, details: Json) -> None:
         self.file.truncate(len(self.intact))
         self.file.write(self.opening)
-        for index, problem in enumerate(problems):
-            if self.run.problems[index : index + 1] != [problem]:
-                self.append({"id": index, "question": problem.question, "answer": problem.gold})
+        if corrections := changed_golds(self.run, problems):  # on one line, so that all or none are made
+            self.append(
+                {"plan": asdict(plan), "answer_type": details["answer_type"], "corrections": corrections}
+            )
+        for index, (question, gold) in islice(enumerate(problems), len(self.run.problems), None):
+            self.append({"id": index, "question": question, "answer": gold, "significant_digits": 6})
         self.append({"plan": asdict(plan), **details})
         self.clock = time.monotonic()
 
@@ -1693,6 +1742,9 @@ class Engine(Protocol):
     def describe(self, samples: int) -> Json:
         """What a cache records of it, for pools of up to this size."""
 
+    def doubt_about(self, run: Run) -> str | None:
+        """Why a run whose identity is incomplete may not have been drawn as this would draw it."""
+
     def generate(self, queue: deque[Request], tick: Tick) -> Finished:
         """Drain the queue, which the caller may add to between completions."""
 
@@ -2157,6 +2209,7 @@ class Scheduler:
 # ---- The MLX decoder -----------------------------------------------------------------
 
 COLON = re.compile("[:：]")
+SCORE_CHUNK = 64  # tokens whose logits are held at once
 
 
 def relative_error(logits: mx.array, expected: mx.array) -> mx.array:
@@ -2255,6 +2308,49 @@ class Decoder:
     def new_row(self, request: Request) -> Row:
         stream = None if request.sample is None else request.random(self.settings.seed)
         return Row(request, stream, self.prompts[request.problem], self.settings.max_tokens)
+
+    def score(self, prompt: list[int], tokens: list[int]) -> Floats:
+        """Each token's log-probability, by plain mlx-lm on a single row."""
+        plain = Batch(self.model, self.draw)
+        caches, inputs, scores = plain.prefill(prompt[:-1]), [prompt[-1], *tokens[:-1]], []
+        for start in range(0, len(tokens), SCORE_CHUNK):
+            part = slice(start, start + SCORE_CHUNK)
+            logits = plain.call(mx.array([inputs[part]]), caches)[0].astype(mx.float32)
+            chosen = pick(logits, mx.array(tokens[part])[:, None])[:, 0] - mx.logsumexp(logits, axis=1)
+            scores.append(np.array(chosen, float))
+        return np.concatenate(scores)
+
+    def tokens_of(self, completion: Completion, prompt: list[int]) -> list[list[int]]:
+        """The ways that a stored text may have been drawn: it lacks the tokens that ended it."""
+        text = completion.text.removeprefix(opened_thinking(self.tokenizer.decode(prompt[-16:])))
+        labels = {"", "\nQ:", "\n" + question_label(self.settings)}
+        ways = [self.tokenizer.encode(text + label, add_special_tokens=False) for label in labels]
+        if completion.finish == "stop":
+            ways += [
+                [*self.tokenizer.encode(text, add_special_tokens=False), end]
+                for end in self.tokenizer.eos_token_ids
+            ]
+        return [tokens for tokens in ways if tokens and len(tokens) == completion.tokens]
+
+    def doubt_about(self, run: Run) -> str | None:
+        """A model that drew some completions gives them their stored log-probabilities."""
+        if ALL_WEIGHTS in run.identity:
+            return None
+        errors: list[float] = []
+        for request in sorted(
+            run.completions, key=lambda request: request.sample is not None
+        ):  # greedy first
+            prompt, stored = self.prompts[request.problem], run.completions[request]
+            if len(errors) < 5 and stored.logprob is not None and (ways := self.tokens_of(stored, prompt)):
+                error = min(abs(self.score(prompt, tokens).sum() - stored.logprob) for tokens in ways)
+                errors.append(error / len(ways[0]) ** 0.5)
+        if not errors:
+            return "it does not record all of its model's weights, and has no completion to test them on"
+        # Another device may have held the same weights in 16 bits.
+        exact = run.devices == [self.device] and mx.default_device() == mx.cpu
+        if not np.median(errors) <= (0.002 if exact else 0.08):
+            return "this model does not give its completions their stored log-probabilities"
+        return None
 
     def describe(self, samples: int) -> Json:
         return {
@@ -2376,6 +2472,10 @@ def source_for(settings: Settings, runtime: Runtime, answer_type: str) -> Source
 # ---- Which cache holds an experiment -------------------------------------------------
 
 
+class NotItsCache(UserError):
+    """Only loading the model could show that a cache is another's."""
+
+
 class Experiment(NamedTuple):
     """What a `run` asks for."""
 
@@ -2392,7 +2492,7 @@ def settings_for(experiment: Experiment, run: Run) -> Settings:
     built_in = [
         resolve_prompt(replace(settings, prompt=None), name) for name in ("number", *ADDONS.answer_types)
     ]
-    same_golds = experiment.problems[0].gold and run.problems == experiment.problems[: len(run.problems)]
+    same_golds = experiment.problems[0].gold and not changed_golds(run, experiment.problems)
     type_was_chosen = same_golds and run.answer_type != experiment.answer_type
     if (
         experiment.prompt_is_inferred
@@ -2412,6 +2512,8 @@ def changed_settings(experiment: Experiment, run: Run) -> dict[str, list[object]
     # With fewer problems, some stored gold answers could not be read anew.
     if run.answer_type != experiment.answer_type and len(experiment.problems) < len(run.problems):
         changed["answer_type"] = [run.answer_type, experiment.answer_type]
+    if run.problems and run.problems[0].gold and not experiment.problems[0].gold:
+        changed["answer_field"] = ["gold answers", None]
     return changed
 
 
@@ -2429,32 +2531,32 @@ def check_continues(experiment: Experiment, run: Run, identity: Identity) -> Non
         raise UserError(message + "Undo that, or choose another --out.")
 
 
-def holds(path: Path, experiment: Experiment) -> bool:
+def continued_run(path: Path, experiment: Experiment) -> Run | None:
     opening = read_opening(path)  # which rules out most caches without reading them
     if not opening or opening.problems[0].question != experiment.problems[0].question:
-        return False
+        return None
     if changed_settings(experiment, opening).keys() - {"prompt"}:
-        return False
+        return None
     run = load(path)
-    return not (
-        changed_settings(experiment, run) or differences(run.identity, experiment.source.identify(run))
-    )
+    changed = changed_settings(experiment, run) or differences(run.identity, experiment.source.identify(run))
+    return None if changed else run
 
 
-def default_path(experiment: Experiment, data: Path) -> Path:
-    """The cache in results/ with these settings, first question and model, or else a new name."""
+def default_paths(experiment: Experiment, data: Path) -> Iterator[Path]:
+    """The caches in results/ with these settings, first question and model, and then a new name."""
     settings = experiment.source.settings
     model = re.sub(r"[^\w.-]", "_", experiment.source.name[:80])
     middle = re.sub(r"[^\w.-]", "_", f"-{data.stem[:40]}-t{settings.temperature:g}-")
-    for path in sorted(RESULTS.glob(f"*{middle}????????.jsonl"), key=os.path.getmtime, reverse=True):
-        if holds(path, experiment):
-            return path
+    newest_first = sorted(RESULTS.glob(f"*{middle}????????.jsonl"), key=os.path.getmtime, reverse=True)
+    runs = [run for path in newest_first if (run := continued_run(path, experiment))]
+    for run in sorted(runs, key=lambda run: -len(run.identity)):  # those that know their model best
+        yield Path(run.name)
     stored = asdict(settings) | {"answer_type": experiment.answer_type}
     digest = hashlib.sha256(json.dumps([stored, experiment.problems[0].question]).encode())
     while True:
         path = RESULTS / f"{model}{middle}{digest.hexdigest()[:8]}.jsonl"
         if not (path.exists() and read_opening(path)):
-            return path
+            yield path
         digest.update(b"another model of that name")
 
 
@@ -2509,20 +2611,24 @@ def generate_missing(
             store(request, completion)
 
 
-def has_news(experiment: Experiment, run: Run, plan: Plan, identity: Identity) -> bool:
+def has_news(experiment: Experiment, run: Run, plan: Plan) -> bool:
     """Whether `analyze` must learn something from a run that has nothing to draw."""
     planned = any(old.early_stop == plan.early_stop and old.samples >= plan.samples for old in run.plans)
-    identified = identity.items() <= run.identity.items()
-    same_golds = all(old == new for old, new in zip(run.problems, experiment.problems, strict=False))
-    if not (planned and identified and same_golds and run.answer_type == experiment.answer_type):
+    if not planned or changed_golds(run, experiment.problems) or run.answer_type != experiment.answer_type:
         return True
     return Path(run.name) in caches_by_last_run()[1:]
 
 
+def tell_of_corrections(experiment: Experiment, run: Run) -> None:
+    if changed := changed_golds(run, experiment.problems):
+        tell(f"{experiment.data_name} changes {counted(len(changed), 'gold answer')} in the cache:")
+        for index, gold in changed[:20]:
+            tell(f"  problem {index}: {run.problems[index].gold or 'none'} becomes {gold}")
+
+
 def fill_cache(experiment: Experiment, writer: CacheWriter, plan: Plan, retime: bool) -> None:
     run, source, now = writer.run, experiment.source, datetime.now().astimezone()
-    identity = source.identify(run)
-    check_continues(experiment, run, identity)
+    check_continues(experiment, run, source.identify(run))
     recorded = experiment.problems[: max(plan.limit or 0, len(run.problems))]
     details = {
         "started": now.isoformat(),
@@ -2530,22 +2636,44 @@ def fill_cache(experiment: Experiment, writer: CacheWriter, plan: Plan, retime: 
         "answer_type": experiment.answer_type,
     }
     if len(quota(run, plan).finished()) == plan.limit and not retime:
-        if has_news(experiment, run, plan, identity):
-            writer.begin(recorded, plan, details | {"identity": identity})
+        if has_news(experiment, run, plan):
+            tell_of_corrections(experiment, run)
+            writer.begin(recorded, plan, details)
         return
     settings = settings_for(experiment, run)
-    prompts = fill_prompts(settings, experiment.answer_type, experiment.problems[: plan.limit])
-    extent = counted(len(prompts), "problem")
+    prompts = fill_prompts(settings, experiment.answer_type, recorded)
+    extent = counted(len(recorded[: plan.limit]), "problem")
     tell(f"Data: {experiment.data_name}, {extent}. Answer type: {experiment.answer_type}.")
+    if not recorded[0].gold:
+        tell("There are no gold answers, so the report will give winners, and no accuracy.")
     tell("First prompt:\n" + textwrap.indent(prompts[0], "    "))
     run.started = run.started or now
     engine = source.open(settings, prompts, run)
     check_continues(experiment, run, engine.identity)  # loading may have fetched a newer revision
+    if run.completions and (doubt := engine.doubt_about(run)):
+        raise NotItsCache(f"cannot add to {run.name}: {doubt}")
+    tell_of_corrections(experiment, run)
     largest_pool = max(each.samples for each in (plan, *run.plans))
     writer.begin(recorded, plan, details | {"identity": engine.identity} | engine.describe(largest_pool))
     generate_missing(run, plan, engine, lambda request, reply: writer.add(request, reply, engine.identity))
     if sorted(engine.refused) != run.refused:
         writer.append({"plan": asdict(plan), "refused": sorted(engine.refused)})
+
+
+def write_to(path: Path, experiment: Experiment, plan: Plan, runtime: Runtime) -> Run:
+    tell(f"Cache: {path}")
+    try:
+        with locked(path) as file:
+            writer = CacheWriter(file, path, experiment.source.settings, experiment.answer_type)
+            fill_cache(experiment, writer, plan, runtime.retime)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UserError(
+            f"cannot write {path}: {error.strerror or error}. What had finished is kept: "
+            "mend that, then run the same command to go on"
+        ) from error
+    return writer.run
 
 
 def generate(
@@ -2567,20 +2695,16 @@ def generate(
         prompt_is_inferred=settings.prompt is None and layout.answer_type is None,
     )
     plan = replace(plan, limit=len(problems[: plan.limit]))
-    path = Path(out or default_path(experiment, data))
-    tell(f"Cache: {path}")
-    try:
-        with locked(path) as file:
-            writer = CacheWriter(file, path, experiment.source.settings, answer_type)
-            fill_cache(experiment, writer, plan, runtime.retime)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise UserError(
-            f"cannot write {path}: {error.strerror or error}. What had finished is kept: "
-            "mend that, then run the same command to go on"
-        ) from error
-    return writer.run, plan
+    paths = iter([Path(out)]) if out else default_paths(experiment, data)
+    while True:
+        try:
+            return write_to(next(paths), experiment, plan, runtime), plan
+        except NotItsCache as error:
+            if out:
+                raise UserError(
+                    f"{error}. `analyze` still reads it. To sample, choose another --out"
+                ) from None
+            tell(f"warning: {error}. This run gets a cache of its own.")
 
 
 # ---- The command line ----------------------------------------------------------------

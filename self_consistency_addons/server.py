@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import threading
 from collections import deque
@@ -14,7 +15,9 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from self_consistency import (
+    DEFAULT_MODEL,
     FINISHES,
+    SERVERS_OWN_MODEL,
     Analysis,
     Completion,
     Finished,
@@ -30,7 +33,6 @@ from self_consistency import (
     UserError,
     chat,
     end_at_new_question,
-    fill_prompts,
     opened_thinking,
     question_label,
     quota,
@@ -39,6 +41,7 @@ from self_consistency import (
     with_think_tags,
 )
 from self_consistency_addons.connection import GATEWAY_TIMEOUTS, Connection, public_url
+from self_consistency_addons.dialects import SENT, Dialect, first_dialect, left_to_the_server
 
 OWN_FIELDS = {"model", "messages", "prompt", "temperature", "top_p", "max_tokens", "n", "seed", "stream"}
 REFUSALS = (400, 403, 413, 422, 451, 500, *GATEWAY_TIMEOUTS)  # statuses that one prompt can cause
@@ -79,7 +82,7 @@ def read_reply(reply: Any) -> Completion:
 
 class Served(NamedTuple):
     completion: Completion
-    model: str | None  # as the reply names it
+    identity: Identity  # what the reply and its request show of the server
 
 
 class Server:
@@ -94,34 +97,57 @@ class Server:
         self.batch_size = connection.size
         self.identity = dict(identity)
         self.refused: dict[int, Exception] = {}
-        self.limit_field = "max_tokens"
+        self.dialect: Dialect | None = None  # until a request has worked
 
     def describe(self, samples: int) -> Json:
         return {"versions": versions("openai"), "device": self.connection.url, "batch_size": self.batch_size}
 
-    def post(self, path: str, body: Json, max_tokens: int) -> Served:
+    def doubt_about(self, run: Run) -> str | None:
+        if SENT not in run.identity and (unset := left_to_the_server(run)):
+            return f"it was drawn with the server's own {', '.join(unset)}, which are now turned off"
+        return None
+
+    def send(self, path: str, body: Json, max_tokens: int) -> tuple[Any, Dialect]:
         import openai
 
-        for _ in range(3):  # the client retries failed requests, but not unusable replies
-            limit = {self.limit_field: max_tokens}
+        settled = self.dialect
+        dialect = settled or first_dialect(self.settings)
+        while True:
             try:
-                reply = self.connection.post(path, body | limit)
-            except openai.APIStatusError as error:
-                if "max_tokens" not in limit or "max_completion_tokens" not in error.response.text:
+                return self.connection.post(
+                    path, body | dialect.off | {dialect.limit_field: max_tokens}
+                ), dialect
+            except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+                if settled or not (other := dialect.after(error.response.text, "messages" in body)):
                     raise
-                self.limit_field = "max_completion_tokens"
-                return self.post(path, body, max_tokens)
+                dialect = other
+
+    def post(self, path: str, body: Json, max_tokens: int) -> Served:
+        for _ in range(3):  # the client retries failed requests, but not unusable replies
+            reply, dialect = self.send(path, body, max_tokens)
+            self.dialect = dialect
             with suppress(LookupError, TypeError, AttributeError):
-                return Served(read_reply(reply), str(reply["model"]) if reply.get("model") else None)
+                completion, sent = read_reply(reply), dialect.off
+                if reply.get("system_fingerprint") == "fp_ollama":  # which ignores the fields that it lacks
+                    sent = {}
+                    if self.settings.raw:
+                        raise UserError("Ollama always applies the chat template, so --raw cannot work")
+                identity = {SENT: json.dumps(sent, sort_keys=True)}
+                return Served(
+                    completion,
+                    identity | ({"served name": str(reply["model"])} if reply.get("model") else {}),
+                )
         raise UserError(f"its reply is not a finished completion: {reply}")
 
     def body(self, request: Request) -> Json:
         settings = self.settings
-        body: Json = {**(settings.extra or {}), "model": settings.model, "temperature": 0}
+        body: Json = {"temperature": 0 if request.sample is None else settings.temperature}
+        body |= {name: value for name, value in (settings.extra or {}).items() if value is not None}
+        if settings.model != SERVERS_OWN_MODEL:  # mlx_lm.server loads whichever model a request names
+            body["model"] = settings.model
         if request.sample is not None:
-            body |= {"temperature": settings.temperature, "top_p": settings.top_p}
-            cuts = {"top_k": settings.top_k, "min_p": settings.min_p}
-            body |= {name: value for name, value in cuts.items() if value}
+            body["top_p"] = settings.top_p
+            body |= {name: value for name in ("top_k", "min_p") if (value := getattr(settings, name))}
         if settings.send_seeds:
             body["seed"] = int(request.random(settings.seed).integers(2**31))
         if settings.chat_template_config:
@@ -134,22 +160,23 @@ class Server:
             body["messages"] = chat(prompt, self.settings)
             return self.post("/chat/completions", body, max_tokens)
         stops = sorted({"\n" + question_label(self.settings), "\nQ:"})
-        reply, model = self.post("/completions", {"stop": stops} | body | {"prompt": prompt}, max_tokens)
+        reply, identity = self.post("/completions", {"stop": stops} | body | {"prompt": prompt}, max_tokens)
         text = opened_thinking(prompt) + reply.text
         tokens_left = max_tokens - (reply.tokens or 0)
         still_thinking = "<think>" in with_think_tags(text).rpartition("</think>")[2]
         if reply.finish == "stop" and still_thinking and tokens_left > 0:  # go on, and find the end here
-            rest, model = self.post("/completions", body | {"prompt": prompt + reply.text}, tokens_left)
+            rest, identity = self.post("/completions", body | {"prompt": prompt + reply.text}, tokens_left)
             tokens = reply.tokens and reply.tokens + (rest.tokens or 0)
             text, reply = text + rest.text, Completion("", tokens, None, rest.finish)
-        return Served(end_at_new_question(reply._replace(text=text), self.settings), model)
+        return Served(end_at_new_question(reply._replace(text=text), self.settings), identity)
 
     def checked(self, reply: Served | Exception) -> Completion | Exception:
-        """Every reply must name the model that the first one did."""
+        """Every reply must come from the same model, asked in the same way."""
         if isinstance(reply, Exception):
             return reply
-        if reply.model and (first := self.identity.setdefault("served name", reply.model)) != reply.model:
-            return UserError(f"it now answers with the model {reply.model}, not {first}")
+        for part, value in reply.identity.items():
+            if (first := self.identity.setdefault(part, value)) != value:
+                return UserError(f"its {part} is now {value}, not {first}")
         return reply.completion
 
     def generate(self, queue: deque[Request], tick: Tick) -> Finished:
@@ -179,8 +206,8 @@ class Server:
             elif request.problem not in self.refused:
                 self.refused[request.problem] = reply
                 tell(f"\nThe server refused problem {request.problem}: {self.connection.cause(reply)}")
-        if not failure and len(self.refused) == len(self.prompts):
-            failure = self.refused[0]
+        if not failure and self.refused and len(self.refused) == len(self.prompts):
+            failure = self.refused[min(self.refused)]
         if failure:
             raise UserError(
                 f"a request to {self.connection.url} failed: {self.connection.cause(failure)}\n"
@@ -193,23 +220,25 @@ class ServedModel:
 
     def __init__(self, settings: Settings, runtime: Runtime) -> None:
         if settings.adapter_path:
-            raise UserError("most servers ignore --adapter-path: serve the adapter, and name it with --model")
+            raise UserError(
+                "most servers ignore --adapter-path. Give it to mlx_lm.server when you start that, and leave out "
+                "--model here. On vLLM or SGLang, serve the adapter and name it with --model"
+            )
         if clash := sorted(OWN_FIELDS & set(settings.extra or ())):
             raise UserError(f"--extra cannot set {', '.join(clash)}: the experiment controls that")
         self.url, self.runtime = settings.base_url or "", runtime
         self.settings = replace(settings, base_url=public_url(self.url))
-        is_named = settings.model != Settings.model
+        is_named = settings.model != SERVERS_OWN_MODEL
         self.name = Path(settings.model).name if is_named else urlsplit(public_url(self.url)).netloc
         self.probed: Identity | None = None
 
     def is_named_by(self, settings: Settings) -> bool:
-        return (settings.model, settings.adapter_path) == (self.settings.model, None)
+        return settings.model == self.settings.model
 
     def identify(self, run: Run) -> Identity:
         """What answers now, for the price of one token. Empty if nothing does."""
         if run.identity and self.probed is None:
-            prompts = fill_prompts(self.settings, run.answer_type, run.problems[:1])
-            server = Server(self.settings, Connection(self.url, self.runtime), prompts, {})
+            server = Server(self.settings, Connection(self.url, self.runtime), ["1 + 1 ="], {})
             server.connection.be_impatient()
             try:
                 server.checked(server.complete(Request(0, None), max_tokens=1))
@@ -227,8 +256,13 @@ def add_figures(result: Result, pools: Pools, analysis: Analysis) -> None:
     run = pools.run
     if not (run.settings and run.settings.base_url):
         return
-    # A server that was given no --model is asked for the default one, whatever it then runs.
     name = run.identity.get("served name", run.settings.model)
-    result["model"] = f"the model at {run.settings.base_url}" if name == Settings.model else name
+    # A cache that does not record what was sent had the default model's name in place of none.
+    is_unnamed = name == SERVERS_OWN_MODEL or (name == DEFAULT_MODEL and SENT not in run.identity)
+    result["model"] = f"the model at {run.settings.base_url}" if is_unnamed else name
+    if result["settings"] and SENT in run.identity:
+        result["settings"]["sent"] = json.loads(run.identity[SENT])
+    if unset := left_to_the_server(run):
+        result["notes"].append(f"The server may have added its own {', '.join(unset)} to the settings below.")
     if refused := sorted(set(run.refused) & set(quota(run, pools.plan).problems) - set(pools.ids)):
         result["notes"].append(f"The server refused these problems: {', '.join(map(str, refused))}.")

@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import deque
 from pathlib import Path
 
 import pytest
@@ -46,7 +47,7 @@ def assert_is_read_rightly(case):
 RELEASED = DATA / "format-1.jsonl"
 
 
-def released_cache(model, ending="the final number", **changes):
+def released_cache(model, ending="the final number", drawn_by=None, **changes):
     """As the first release wrote it, with its first problem."""
     lines = [json.loads(line) for line in RELEASED.read_text().splitlines()]
     prompt = (
@@ -54,6 +55,13 @@ def released_cache(model, ending="the final number", **changes):
     )
     lines[0]["settings"] |= {"model": model, "prompt": prompt, "answer_type": changes.pop("type", "number")}
     lines[1] |= changes
+    if drawn_by:  # its log-probabilities are made up, so replace them with that model's own
+        settings = sc.Settings(drawn_by, prompt, max_tokens=8)
+        problems = [sc.Problem(lines[1]["question"], None)]
+        engine = sc.Decoder(settings, sc.Runtime(), sc.fill_prompts(settings, "number", problems))
+        [(_, greedy)] = engine.generate(deque([sc.Request(0, None)]), lambda tokens: None)
+        lines[4] |= greedy._asdict()
+        lines[3]["logprob"] = None
     path = Path("results/m-data-t0.7-0123abcd.jsonl")
     path.parent.mkdir()
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))

@@ -17,6 +17,9 @@ class Scripted:
     def describe(self, samples):
         return {"device": "script"}
 
+    def doubt_about(self, run):
+        return None
+
     def generate(self, queue, tick):
         while queue:
             while len(self.requests) >= 6 and Path("hold").exists():

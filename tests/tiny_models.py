@@ -2,6 +2,9 @@
 
 import importlib
 import json
+from pathlib import Path
+
+import self_consistency as sc
 
 CHARACTERS = "?ĊĠ0123456789#:Qaeinost"  # a byte-level tokenizer writes newline and space as Ċ and Ġ
 SHAPE = {
@@ -88,3 +91,21 @@ def save_tiny_model(name, folder, seed=2):
         model.lm_head.weight *= float("nan")
     mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def save_lora(model_folder, folder, seed):
+    from mlx.utils import tree_flatten
+    from mlx_lm import load
+    from mlx_lm.tuner.utils import linear_to_lora_layers
+
+    config = {"num_layers": 2, "lora_parameters": {"rank": 2, "scale": 2.0, "dropout": 0.0}}
+    model, _ = load(model_folder)
+    model.freeze()
+    linear_to_lora_layers(model, config["num_layers"], config["lora_parameters"])
+    sc.mx.random.seed(seed)
+    trained = {
+        name: 0.1 * sc.mx.random.normal(x.shape) for name, x in tree_flatten(model.trainable_parameters())
+    }
+    Path(folder).mkdir(exist_ok=True)
+    sc.mx.save_safetensors(f"{folder}/adapters.safetensors", trained)
+    Path(folder, "adapter_config.json").write_text(json.dumps(config))

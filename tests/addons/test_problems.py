@@ -153,3 +153,10 @@ def test_a_released_cache_keeps_its_samples_when_its_type_is_read_anew(cli, tiny
         [None, "5"],
         "5" if gold else None,
     )
+
+
+def test_a_file_with_no_gold_answers_never_blanks_a_caches(cli, run_args, jsonl):
+    cli(*run_args, "--data", jsonl([{"question": "q", "answer": 18}]))
+    before = Path("cache.jsonl").read_bytes()
+    assert "gold answers" in cli(*run_args, "--data", jsonl([{"question": "q"}])).error
+    assert Path("cache.jsonl").read_bytes() == before

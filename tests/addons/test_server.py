@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from stand_in import StandIn, by_seed, reply
+from tiny_models import save_lora
 
 import self_consistency as sc
 
@@ -37,6 +38,7 @@ def test_requests_carry_the_experiment(cli, server):
         "c",
     )
     common = {"model": "m", "max_tokens": 1024, "min_p": 0, "messages": server.bodies[0]["messages"]}
+    common |= {"repetition_penalty": 1, "repeat_penalty": 1}
     assert server.bodies == [
         common | {"temperature": 0},
         common | {"temperature": 0.7, "top_p": 0.95, "top_k": 40},
@@ -219,7 +221,9 @@ def test_a_real_mlx_lm_server_agrees_with_the_decoder(cli, tiny):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "mlx_lm", "server", "--model", tiny(), "--port", str(port)]
-    run = ["run", "--model", tiny(), "--limit", 2, "--samples", 4, "--max-tokens", 12]
+    command += ["--adapter-path", "lora", "--top-k", "1"]  # which would make every sample the same
+    save_lora(tiny(), "lora", seed=0)
+    run = ["run", "--limit", 2, "--samples", 4, "--max-tokens", 12]
     with open("server.log", "w") as log, subprocess.Popen(command, stderr=log) as process:
         try:
             while "Starting httpd" not in Path("server.log").read_text():
@@ -229,7 +233,7 @@ def test_a_real_mlx_lm_server_agrees_with_the_decoder(cli, tiny):
             assert cli(*run, *flags, "--out", "cache.jsonl", "--json").json["identical"] == 0
         finally:
             process.kill()
-    cli(*run, "--out", "local.jsonl")
+    cli(*run, "--model", tiny(), "--adapter-path", "lora", "--out", "local.jsonl")
     for problem in range(2):
         served, local = stored()[problem, None], sc.load("local.jsonl").completions[problem, None]
         assert (served.text.strip(), served.tokens, served.finish) == (
@@ -260,8 +264,10 @@ def test_a_server_that_changes_its_model(cli, server):
 
 
 def test_a_server_with_no_model_named_is_not_titled_as_the_default(cli, run_args, server):
-    server.respond = lambda body: by_seed(body) | {"model": body["model"]}
+    server.respond = lambda body: by_seed(body) | {"model": body.get("model", "default_model")}
     assert cli(*run_args).out.startswith(f"# the model at {server.url}\n")
+    assert not any("model" in body for body in server.bodies)
+    assert cli(*run_args, "--model", sc.DEFAULT_MODEL, "--out", "b").out.startswith(f"# {sc.DEFAULT_MODEL}\n")
 
 
 def test_a_server_gets_them_and_the_cache_records_them(cli, run_args, server):

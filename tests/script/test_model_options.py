@@ -1,35 +1,15 @@
 """The system prompt, template arguments and adapters."""
 
-import json
 import shutil
 from pathlib import Path
 
 from decoding import assert_matches_mlx_lm, complete, decoder
-
-import self_consistency as sc
+from tiny_models import save_lora
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] == 's' and 's' or 'in' }}: {{ m.content }} {% endfor %}"
 TEMPLATE += (
     "{% if enable_thinking is false %}no {% endif %}{% if boom %}{{ raise_exception('no') }}{% endif %}a:"
 )
-
-
-def save_lora(model_folder, folder, seed):
-    from mlx.utils import tree_flatten
-    from mlx_lm import load
-    from mlx_lm.tuner.utils import linear_to_lora_layers
-
-    config = {"num_layers": 2, "lora_parameters": {"rank": 2, "scale": 2.0, "dropout": 0.0}}
-    model, _ = load(model_folder)
-    model.freeze()
-    linear_to_lora_layers(model, config["num_layers"], config["lora_parameters"])
-    sc.mx.random.seed(seed)
-    trained = {
-        name: 0.1 * sc.mx.random.normal(x.shape) for name, x in tree_flatten(model.trainable_parameters())
-    }
-    Path(folder).mkdir(exist_ok=True)
-    sc.mx.save_safetensors(f"{folder}/adapters.safetensors", trained)
-    Path(folder, "adapter_config.json").write_text(json.dumps(config))
 
 
 def test_an_adapter_gives_what_mlx_lm_gives_with_it(model):
