@@ -31,6 +31,7 @@ ADDONS.answer_types |= {
     "yesno": words.YES_OR_NO,
     "text": words.TEXT,
     "math": latex.MATH,
+    "phrase": untyped.PHRASE,
     FROM_REPLIES: untyped.UNTYPED,
 }
 ADDONS.load_problems = problems.load_any_problems
@@ -39,6 +40,7 @@ ADDONS.server = server.ServedModel
 ADDONS.early_stopping = early_stopping.StoppingQuota
 ADDONS.figures += [
     server.add_figures,
+    latex.add_figures,
     weighting.add_figures,
     stopping_report.add_figures,
     agreement.add_figures,

@@ -1,4 +1,4 @@
-"""Problem files of any format, as records: JSON, spreadsheets, Parquet and data sets."""
+"""A problem file of any format, as records. JSON and spreadsheets are read here."""
 
 from __future__ import annotations
 
@@ -8,28 +8,15 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from self_consistency import Layout, Record, UserError, clip, decode, json_lines, parse_json
-from self_consistency_addons.extras import require_extra
+from self_consistency_addons.arrow import dataset_records, parquet_records
+from self_consistency_addons.golds import check_marks_are_clear
 
 FORMATS = "This reads JSON Lines, JSON, .csv, .tsv and .parquet"
 
 
 TOTALS = re.compile(r"(?i)\s*(?:(?:grand )?totals?|sum):?\s*")
-
-
-def require(record: Record, path: str) -> Any:
-    if (value := record.get(path)) is None or (isinstance(value, str) and not value.strip()):
-        raise record.error(f"the field {path!r} is missing or empty. The fields are: {field_names(record)}")
-    return value
-
-
-def field_names(record: Record) -> str:
-    names = []
-    for key, value in record.content.items():
-        names += [f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key]
-    return ", ".join(names)
 
 
 def json_records(path: Path, text: str, question_field: str) -> list[Record]:
@@ -66,14 +53,15 @@ def table_records(path: Path, text: str, question_field: str, answer_field: str)
         opening = clip(text.strip().partition("\n")[0], 200)
         raise UserError(f"{path} has no column {question_field!r}: set --question-field. It opens: {opening}")
     start, header, delimiter = found
-    records = list(table_rows(path, lines, start, header, delimiter, answer_field))
+    records = list(table_rows(path, lines, start, header, delimiter))
+    check_marks_are_clear(records, answer_field, delimiter)
     if records and TOTALS.fullmatch(str(records[-1].get(question_field))):
         raise records[-1].error("this looks like a row of totals, not a problem: delete it")
     return records
 
 
 def table_rows(
-    path: Path, lines: list[str], start: int, header: list[str], delimiter: str, answer_field: str
+    path: Path, lines: list[str], start: int, header: list[str], delimiter: str
 ) -> Iterator[Record]:
     if twice := [name for name, times in Counter(map(str.casefold, header)).items() if name and times > 1]:
         raise UserError(f"{path}, line {start + 1}: two columns are named {twice[0]!r}")
@@ -84,9 +72,6 @@ def table_rows(
             record = Record(where, {name: cell for name, cell in zip(header, cells, strict=False) if name})
             if "".join(cells[len(header) :]).strip():
                 raise record.error(f"it has more cells than the header: quote any text with {delimiter!r}")
-            gold = str(record.get(answer_field)).strip()
-            if delimiter == ";" and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", gold):
-                raise record.error(f"{gold!r} may be thousands or a decimal: write it unmistakably")
             if "".join(cells).strip():
                 yield record
             where = f"{path}, line {start + 2 + rows.line_num}"
@@ -94,31 +79,14 @@ def table_rows(
         raise UserError(f"{where}: its quotation marks do not pair up ({error})") from None
 
 
-def dataset_records(path: Path, layout: Layout) -> list[Record]:
-    """A Parquet file, or a Hugging Face data set by its name or folder."""
-    require_extra(f"reading {path} as Parquet or a Hugging Face data set", "datasets", "datasets")
-    from datasets import load_dataset
-
-    try:
-        if path.is_file():
-            splits = load_dataset("parquet", data_files={layout.data_split or "test": str(path)})
-        else:
-            splits = load_dataset(str(path), layout.data_config)
-    except Exception as error:  # the hub, datasets and Arrow each raise their own kinds
-        cause = " ".join(str(error.__cause__ or error).split())
-        raise UserError(f"cannot load {path} as a data set (check --data-config): {cause}") from error
-    split = layout.data_split or ("test" if len(splits) > 1 else next(iter(splits)))
-    if split not in splits:
-        raise UserError(f"{path} has no split {split!r}: set --data-split to one of {', '.join(splits)}")
-    return [Record(f"{path}, record {number}", row) for number, row in enumerate(splits[split], 1)]
-
-
 def read_records(path: Path, layout: Layout) -> list[Record]:
     suffix = path.suffix.lower()
     question_field = (layout.question_field or "question").split(",")[0].strip()
     is_hub_name = not path.exists() and suffix not in (".json", ".jsonl", ".csv", ".tsv", ".parquet")
-    if path.is_dir() or is_hub_name or (suffix == ".parquet" and path.exists()):
+    if path.is_dir() or is_hub_name:
         records = dataset_records(path, layout)
+    elif suffix == ".parquet":
+        records = parquet_records(path)
     elif suffix in (".csv", ".tsv"):
         records = table_records(path, decode(path, path.read_bytes()), question_field, layout.answer_field)
     else:

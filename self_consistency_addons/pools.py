@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from self_consistency import (
     FORMAT,
@@ -12,24 +13,36 @@ from self_consistency import (
     Completion,
     Layout,
     Plan,
+    Problem,
     Record,
     Request,
     Run,
     UserError,
+    counted,
     read_cache,
     read_completion,
+    tell,
 )
-from self_consistency_addons.files import read_records, require
+from self_consistency_addons.files import read_records
 from self_consistency_addons.problems import read_problems
+from self_consistency_addons.records import field_names, from_cell, require
 
 
-def read_samples(record: Record, paths: str) -> list[Completion]:
-    items = [require(record, path) for path in paths.split(",")]
+def listed_samples(record: Record, paths: str) -> list[object] | None:
+    """A record's completions, or None if it holds just one, which is in no list."""
+    items = [record.get(path) for path in paths.split(",")]
+    for path, item in zip(paths.split(","), items, strict=True):
+        if item is None and path.strip().casefold() not in field_names(record).casefold().split(", "):
+            require(record, path)
+    if len(items) == 1 and not isinstance(items := from_cell(items[0], record), list):
+        return None
     while len(items) == 1 and isinstance(items[0], list):  # lm-evaluation-harness nests its list
         items = items[0]
-    if len(items) > MAX_POOL:
-        raise record.error(f"{paths!r} must be a list of at most {MAX_POOL:,}")
-    finishes = record.get("finish_reason") or record.get("finish")
+    return items
+
+
+def read_samples(record: Record, items: Sequence[object]) -> list[Completion]:
+    finishes = from_cell(record.get("finish_reason") or record.get("finish"), record)
     if not isinstance(finishes, list):
         finishes = [finishes] * len(items)
     if len(finishes) != len(items):
@@ -38,30 +51,68 @@ def read_samples(record: Record, paths: str) -> list[Completion]:
 
 
 def read_item(record: Record, item: object, finish: object = None) -> Completion:
+    """A null text, as a failed request leaves, abstains."""
     if isinstance(item, str) and finish is None:
         return Completion(item, finish=None)
-    content = item if isinstance(item, dict) else {"text": item}
-    return read_completion(Record(record.where, {"finish_reason": finish} | content))
+    content = {"finish_reason": finish} | (item if isinstance(item, dict) else {"text": item})
+    if "text" in content and (content["text"] is None or content["text"] != content["text"]):  # or NaN
+        content["text"] = ""
+    return read_completion(Record(record.where, content))
+
+
+class Entry(NamedTuple):
+    """One record of a pool."""
+
+    problem: Problem
+    record: Record
+    samples: list[Completion]
+    is_list: bool
+
+
+def by_problem(path: Path, entries: Sequence[Entry]) -> list[list[Entry]]:
+    """The records of each problem. A file may have a row for each sample, or repeat its problems."""
+    groups: dict[tuple[Problem, str], list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault((entry.problem, str(entry.record.get("doc_id"))), []).append(entry)
+    all_repeat = len(groups) > 1 and all(len(group) > 1 for group in groups.values())
+    is_log = entries[0].record.get("doc_id") is not None
+    if not (all_repeat or is_log or not any(entry.is_list for entry in entries)):
+        if repeats := len(entries) - len(groups):
+            tell(f"warning: {path} repeats a question in {counted(repeats, 'row')}; each counts as a problem")
+        return [[entry] for entry in entries]
+    for group in groups.values():
+        # lm-evaluation-harness writes every problem, with the same samples, once for each filter.
+        first = group[0]
+        is_whole_pool = first.is_list and (is_log or len(first.samples) > 1)
+        if is_whole_pool and all(entry.samples == first.samples for entry in group):
+            del group[1:]
+    return list(groups.values())
 
 
 def read_pool(path: Path, records: Sequence[Record], layout: Layout) -> Run:
-    if "doc_id" in records[0].content:  # lm-evaluation-harness writes every problem once for each filter
-        records = [record for record in records if record.get("filter") == records[0].get("filter")]
     problems, answer_type = read_problems(records, layout)
-    run = Run(str(path), answer_type, problems, data=path.name)
+    entries = []
+    for problem, record in zip(problems, records, strict=True):
+        listed = listed_samples(record, layout.completions_field)
+        items = [record.get(layout.completions_field)] if listed is None else listed
+        is_list = listed is not None
+        entries.append(Entry(problem, record, read_samples(record, items), is_list))
+    run = Run(str(path), answer_type, data=path.name)
     run.has_greedy = any(record.get("greedy") is not None for record in records)
     sizes = []
-    for problem, record in enumerate(records):
-        samples = read_samples(record, layout.completions_field)
-        if samples:
-            sizes.append(len(samples))
+    for index, group in enumerate(by_problem(path, entries)):
+        record, samples = group[0].record, [sample for entry in group for sample in entry.samples]
+        if len(samples) > MAX_POOL:
+            raise record.error(f"a problem may have at most {MAX_POOL:,} completions")
+        run.problems.append(group[0].problem)
+        sizes += [len(samples)] if samples else []
         for sample, completion in enumerate(samples):
-            run.add(Request(problem, sample), completion)
+            run.add(Request(index, sample), completion)
         if run.has_greedy:
-            if record.get("greedy") is None:
+            if "greedy" not in map(str.casefold, record.content):
                 raise record.error("'greedy' is missing here, though other lines have it")
-            run.add(Request(problem, None), read_item(record, record.get("greedy")))
-    if not sizes:
+            run.add(Request(index, None), read_item(record, record.get("greedy")))
+    if not any(completion.text for completion in run.completions.values()) or not sizes:
         raise UserError(f"{path} has no completions")
     # The usual size, so that one short pool cannot shorten the rest.
     run.plans = [Plan(size) for size in sorted(statistics.multimode(sizes))]

@@ -7,10 +7,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from self_consistency import Layout, Problem, Record, UserError, clip
-from self_consistency_addons.extras import require_extra
-from self_consistency_addons.files import read_records, require
-from self_consistency_addons.golds import gold_text, infer_type, lists_options, read_gold, read_gold_option
-from self_consistency_addons.words import LETTERS
+from self_consistency_addons.files import read_records
+from self_consistency_addons.formulas import require_latex
+from self_consistency_addons.golds import (
+    FRACTION_AS_DATE,
+    gold_text,
+    infer_type,
+    read_gold,
+    with_decimal_points,
+)
+from self_consistency_addons.options import Choices, gold_letters, read_options
+from self_consistency_addons.records import field_names, from_cell, require
+from self_consistency_addons.words import LETTERS, listed_options
 
 STORY_FIELD = re.compile(
     r"(?i)\W*(?:body|context|passage|paragraph|story|premise|article|background|scenario|table|text|input)s?"
@@ -18,31 +26,10 @@ STORY_FIELD = re.compile(
 OPTIONS_FIELD = re.compile(r"(?i)\W*(?:\w*(?:option|choice)s?[_ ]?\w?|endings?\d?|candidates|(?:op)?[a-b])")
 
 
-def read_options(record: Record, paths: str | None) -> list[tuple[str, str]]:
-    """The (label, text) of each option. Options that have no label get their letter."""
-    if paths == "" or (paths is None and not record.get("choices")):
-        return []
-    paths = paths or "choices"
-    options = [require(record, path) for path in paths.split(",")]
-    listed = options[0] if len(options) == 1 else options
-    if isinstance(listed, dict):  # parallel lists of labels and texts, or text by label
-        labels, texts = (Record(record.where, listed).get(key) for key in ("label", "text"))
-        pairs = zip(labels, texts, strict=False) if isinstance(labels, list) and texts else listed.items()
-        listed = [{"label": label, "text": text} for label, text in pairs]
-    if not isinstance(listed, list) or not 2 <= len(listed) <= len(LETTERS):
-        raise record.error(f"{paths!r} must be a list of 2 to 26 options, or set --choices-field A,B,C,D")
-    result = []
-    for letter, item in zip(LETTERS, listed, strict=False):
-        if isinstance(item, dict):
-            inner = Record(record.where, item)
-            label = inner.get("label")
-            result.append((letter if label is None else str(label), str(require(inner, "text"))))
-        else:
-            result.append((letter, re.sub(rf"(?i)^\s*(?:\(?{letter}\)|{letter}[.:] )\s*", "", str(item))))
-    return result
+NOT_GOLD = {"id", "greedy", "finish", "finish_reason"}
 
 
-def read_question(record: Record, paths: str | None, options: Sequence[tuple[str, str]]) -> str:
+def read_question(record: Record, paths: str | None, options: Choices) -> str:
     parts = [require(record, path) for path in (paths or "question").split(",")]
     if inner := next((part for part in parts if not isinstance(part, str | int | float)), None):
         names = ", ".join(inner) if isinstance(inner, dict) else "a list"
@@ -51,12 +38,25 @@ def read_question(record: Record, paths: str | None, options: Sequence[tuple[str
     return "\n".join([" ".join(str(part).strip() for part in parts), *lines])
 
 
-def has_gold(records: Sequence[Record], answer_field: str) -> bool:
-    """Under the default name, no field that could be a gold answer means that there are none."""
-    if answer_field != Layout.answer_field:
-        return bool(answer_field)
-    likely = re.compile("(?i)answer|correct|solution|target|label|gold|truth")
-    return any(likely.search(key) for record in records for key in record.content)
+def read_golds(records: Sequence[Record], layout: Layout) -> list[object]:
+    """There are none only if the flag says so, or if no field is left that could hold them."""
+    if not layout.answer_field:
+        return []
+    if layout.answer_field == Layout.answer_field and all(record.get("answer") is None for record in records):
+        paths = (
+            layout.question_field or "question",
+            layout.choices_field or "choices",
+            layout.completions_field,
+        )
+        used = ",".join(paths)
+        known = {path.split(".")[0].strip().casefold() for path in used.split(",")} | NOT_GOLD
+        if not (record := next((r for r in records if {*map(str.casefold, r.content)} - known), None)):
+            return []
+        raise record.error(
+            f"there are no gold answers in a field 'answer'. The fields are: {field_names(record)}. "
+            "Name the right one with --answer-field, or give --answer-field '' if there is none"
+        )
+    return [from_cell(require(record, layout.answer_field), record) for record in records]
 
 
 def read_problems(records: Sequence[Record], layout: Layout) -> tuple[list[Problem], str]:
@@ -65,24 +65,35 @@ def read_problems(records: Sequence[Record], layout: Layout) -> tuple[list[Probl
     questions = [read_question(r, layout.question_field, o) for r, o in zip(records, options, strict=True)]
     if layout.answer_index is not None and not all(options):
         raise UserError("--answer-index needs the options of every problem: set --choices-field")
-    golds = []
-    if has_gold(records, layout.answer_field):
-        golds = [require(record, layout.answer_field) for record in records]
+    golds = read_golds(records, layout)
     texts = [gold_text(gold) for gold in golds]
     answer_type = layout.answer_type or ("choice" if any(options) else infer_type(questions, texts))
-    problems = [Problem(question, None) for question in questions]
-    for index, gold in enumerate(golds):
-        if answer_type == "choice" and options[index]:
-            canonical = read_gold_option(gold, options[index], layout.answer_index)
-            advice = "the label or text of an option. If it is a position, set --answer-index 0 or 1"
-        else:
-            canonical = read_gold(texts[index], answer_type, questions[index])
-            advice = f"{answer_type}. Correct it, or set --answer-field or --answer-type"
-        if canonical is None:
-            raise records[index].error(f"cannot read the gold answer {clip(repr(gold), 80)} as {advice}")
-        problems[index] = Problem(questions[index], canonical)
     if answer_type == "math":
-        require_extra("the answer type math", "math_verify", "math")
+        require_latex()
+    if not golds:
+        return [Problem(question, None) for question in questions], answer_type
+    if answer_type == "number":
+        texts = with_decimal_points(records, golds, texts)
+    letters = (
+        gold_letters(golds, options, layout.answer_index) if answer_type == "choice" and any(options) else []
+    )
+    problems = []
+    for index, (record, question, text) in enumerate(zip(records, questions, texts, strict=True)):
+        if answer_type in ("number", "math") and FRACTION_AS_DATE.fullmatch(text):
+            raise record.error(
+                f"the gold answer {text!r} looks like a fraction that a spreadsheet made a date"
+            )
+        if letters and options[index]:
+            canonical = letters[index]
+            advice = "the label or text of just one option. If it is a position, set --answer-index 0 or 1"
+        else:
+            canonical = read_gold(text, answer_type, question, is_declared=bool(layout.answer_type))
+            advice = f"{answer_type}. Correct it, or set --answer-field or --answer-type"
+            if answer_type == "number":
+                advice += ": number if its words are only a unit, or text if they are part of the answer"
+        if canonical is None:
+            raise record.error(f"cannot read the gold answer {clip(repr(golds[index]), 80)} as {advice}")
+        problems.append(Problem(question, canonical))
     return problems, answer_type
 
 
@@ -111,7 +122,7 @@ def load_any_problems(path: Path, layout: Layout) -> tuple[list[Problem], str]:
         require(record, (layout.question_field or "question").split(",")[0])
         check_nothing_is_left_out(record, layout)
     problems, answer_type = read_problems(records, layout)
-    if answer_type == "choice" and not all(lists_options(problem.question) for problem in problems):
+    if answer_type == "choice" and not all(listed_options(problem.question) for problem in problems):
         raise UserError(
             "the answers are letters, but the model would see no options: "
             "set --choices-field, or --answer-type text"

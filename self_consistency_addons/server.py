@@ -221,8 +221,8 @@ class ServedModel:
     def __init__(self, settings: Settings, runtime: Runtime) -> None:
         if settings.adapter_path:
             raise UserError(
-                "most servers ignore --adapter-path. Give it to mlx_lm.server when you start that, and leave out "
-                "--model here. On vLLM or SGLang, serve the adapter and name it with --model"
+                "most servers ignore --adapter-path. Give it to mlx_lm.server when you start that, and "
+                "leave out --model here. On vLLM or SGLang, serve the adapter and name it with --model"
             )
         if clash := sorted(OWN_FIELDS & set(settings.extra or ())):
             raise UserError(f"--extra cannot set {', '.join(clash)}: the experiment controls that")

@@ -12,6 +12,36 @@ QUOTES = " \t*_`\"'“”‘’"
 MARKUP = QUOTES + "<>[]{}"
 # An option that a question lists, as its letter and its words.
 OPTION = re.compile(r"(?:^|\s|\\n)\(?([A-Za-z])[).:] ?((?:(?!\\n).){0,300})", re.MULTILINE)
+
+
+OPTION_MARK = re.compile(
+    r"(?:(?<![^\s?？:])|(?<=\\n))\(?([A-Za-z])[).:]"
+)  # "(A)", "A)" or "A.", but not "P(A)"
+
+
+def listed_options(question: str) -> dict[str, str]:
+    """The text of each option that a question lists, by letter: A, then B, and so on."""
+    marks: list[re.Match[str]] = []
+    for mark in OPTION_MARK.finditer(question):
+        if mark[1].upper() == LETTERS[len(marks) : len(marks) + 1]:
+            marks.append(mark)
+    ends = [mark.start() for mark in marks[1:]] + [len(question)]
+    texts = [
+        question[mark.end() : end].strip().partition("\n")[0] for mark, end in zip(marks, ends, strict=False)
+    ]
+    return dict(zip(LETTERS, texts, strict=False)) if len(texts) > 1 else {}
+
+
+def is_multiple_choice(question: str) -> bool:
+    """With no gold answer to go by, only options that follow the question and end it are certain."""
+    options = listed_options(question)
+    first = next((mark for mark in OPTION_MARK.finditer(question) if mark[1] in "Aa"), None)
+    if not (options and first) or first[0].endswith(":") or "?" in question[first.end() :]:
+        return False
+    stem = question[: first.start()]
+    return stem.rstrip().endswith(("?", "？")) or (first[1] == "A" and stem.rstrip(" ").endswith(("\n", ":")))
+
+
 HEDGE = re.compile(
     r"^(?:(?:(?:al)?most|likely|probably|perhaps|certainly|clearly|definitely|therefore|thus),? )*"
 )
@@ -35,17 +65,26 @@ def plain_text(text: str) -> str | None:
     return (number and number_value(number)) or words or None
 
 
-def stated_text(statement: str, question: str) -> str | None:
+def stated_phrase(statement: str, question: str) -> str | None:
     quoted = re.match(r"[\s*]*[\"“`](.+?)[\"”`]|\s*(.+?)\*\*(?!\d)", statement)
     words = (quoted[1] or quoted[2]) if quoted else first_sentence(statement)
-    return plain_text(re.sub(r"^\{(.*)\}$|</answer>.*|\$\.?$", r"\1", words))
+    phrase = re.sub(r"^\{(.*)\}$|</answer>.*|\$\.?$", r"\1", words)
+    return phrase if plain_text(phrase) else None
+
+
+def stated_text(statement: str, question: str) -> str | None:
+    return plain_text(stated_phrase(statement, question) or "")
+
+
+def closing_phrase(text: str, question: str) -> str | None:
+    """A quoted or bold phrase in the last sentence, or a reply that is only a few words."""
+    if marked := re.findall(r"(?:\"|“|\*\*)([^\"“”*]{1,80})(?:\"|”|\*\*)", last_sentence(text)):
+        return str(marked[-1])
+    return text.strip() or None if len(text.split()) <= 4 and len(text) <= 80 else None
 
 
 def closing_text(text: str, question: str) -> str | None:
-    """A quoted or bold phrase in the last sentence, or a reply that is only a few words."""
-    if marked := re.findall(r"(?:\"|“|\*\*)([^\"“”*]{1,80})(?:\"|”|\*\*)", last_sentence(text)):
-        return plain_text(marked[-1])
-    return plain_text(text) if len(text.split()) <= 4 and len(text) <= 80 else None
+    return plain_text(closing_phrase(text, question) or "")
 
 
 def stated_choice(statement: str, question: str) -> str | None:

@@ -31,6 +31,12 @@ def test_ask_claims_no_winner_where_there_is_none(cli, server, script, digits, v
         ("Which city held the 2012 Summer Olympics?", ["London held the games of 2012, as we know."], None),
         ("Is 57 prime?", ["57 = 3 * 19\n#### No", "No, it is 3 times 19.", "#### 57 is not prime"], "no"),
         ("How many legs has a spider?", ["#### 8 legs", "#### 8.0", "I count them, and find 8 in all."], "8"),
+        ("Which film won in 2008?", ["#### No Country for Old Men"], "no country for old men"),
+        ("Which film has a jury?", ["#### 12 Angry Men"], "12 angry men"),
+        ("Which film has a virus?", ["The answer is 12 Monkeys."], "12 monkeys"),
+        ("If P(A) = 0.3 and P(B) = 0.5, what is P(A)P(B)?", ["#### 0.15"], "0.15"),
+        ("Plan A: $5. Plan B: $7. What do both cost?", ["#### $12"], "12"),
+        ("Which is red? (A) sky (B) blood", ["#### (B)", "The answer is blood."], "B"),
         ("What is two and three?", ["Hmm.", "Hmm.", "#### 5"], "5"),
     ],
 )
@@ -40,3 +46,11 @@ def test_with_no_gold_answers_the_replies_give_the_type(cli, server, jsonl, ques
     pool = jsonl([{"question": question, "completions": replies}])
     assert asked["answer"] == cli("show", pool, 0, "--json").json["answer"] == answer
     assert "number" not in json.dumps(server.bodies[0]["messages"])
+
+
+def test_with_no_two_votes_alike_no_winner_is_named(cli, server, script):
+    script("3-5-")
+    ask = ["ask", "What is 2 + 3?", "--base-url", server.url, "--send-seeds", "--samples"]
+    for samples in (2, 4):
+        text = cli(*ask, samples).out
+        assert text.startswith("No agreement") and "Answer" not in text and "Reason" not in text

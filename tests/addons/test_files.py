@@ -1,6 +1,7 @@
 """Files as people save them, and as other tools write them."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -67,6 +68,7 @@ def test_files_as_people_save_them(name, content):
         ("a.csv", CSV + '"one,3\nq,4\n', "line 5: its quotation marks"),
         ("a.csv", CSV + "q,\n", "line 5: the field 'answer' is missing"),
         ("a.csv", "question;answer\nq;1.234\n", "line 2: '1.234' may be thousands or a decimal"),
+        ("a.tsv", "question\tanswer\nq\t1,125\n", "line 2: '1,125' may be thousands or a decimal"),
         ("a.csv", CSV + "Total,12\n", "line 5: this looks like a row of totals"),
         ("a.csv", "question,answer,Answer\nq,1,2\n", "two columns"),
         ("a.parquet", b"PAR1\x15\x04", "cannot load a.parquet"),
@@ -91,14 +93,16 @@ def data_set(monkeypatch, tmp_path):
     import datasets
 
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    counted = []
+    monkeypatch.setattr(datasets.load, "get_session", lambda: counted.append(1))
     parts = {"main/train": ROWS[:1], "main/test": ROWS, "other/dev": ROWS[1:]}
     for name, rows in parts.items():
         Path("set", name).parent.mkdir(parents=True, exist_ok=True)
         datasets.Dataset.from_list(rows).to_parquet(f"set/{name}.parquet")
     configs = [{"config_name": name, "data_dir": name} for name in ("main", "other")]
     Path("set/README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
-    return lambda name="set", **layout: sc.load_problems(Path(name), sc.Layout(**layout))[0]
+    yield lambda name="set", **layout: sc.load_problems(Path(name), sc.Layout(**layout))[0]
+    assert not counted  # a local load is reported to no one
 
 
 def test_parquet_and_data_sets(data_set, cli, run_args):
@@ -114,3 +118,25 @@ def test_parquet_and_data_sets(data_set, cli, run_args):
 def test_without_the_extra_it_says_what_to_install(cli, run_args, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     assert "pip install datasets" in cli(*run_args, "--data", "openai/gsm8k").error
+
+
+def test_a_parquet_file_is_read_as_it_is_now():
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    for name, gold in (("set 1.parquet", 1), ("set [1].parquet", 2), ("set [1].parquet", 99.95)):
+        parquet.write_table(pa.table({"question": ["q"], "answer": pa.array([gold], pa.float32())}), name)
+        os.utime(name, (1, 1))
+        assert sc.load_problems(Path(name))[0] == [("q", str(gold))]
+
+
+def test_folders_with_brackets_and_from_save_to_disk(data_set):
+    import datasets
+
+    rows = datasets.Dataset.from_list(ROWS)
+    rows.save_to_disk("one")
+    datasets.DatasetDict(train=rows.select([0]), test=rows).save_to_disk("both")
+    Path("set").rename("set [1]")
+    assert data_set("one") == data_set("both") == PROBLEMS
+    with pytest.raises(sc.UserError, match="rename the folder"):
+        data_set("set [1]", data_config="main")

@@ -1,11 +1,13 @@
 """The answer type `math`."""
 
+import itertools
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
-from self_consistency_addons import latex
+from self_consistency_addons import formulas
 
 
 @pytest.fixture
@@ -37,6 +39,23 @@ def boxed(*expressions):
         (r"\text{Evelyn}", "Evelyn", r"\text{Carla}"),
         ("5", "x = 5", "x = 6"),
         ("25", "025", "250"),
+        (r"1.6\times10^{-19}", r"16\cdot10^{-20}", r"9.1\times10^{-31}"),
+        ("R-r", "-r+R", "0"),
+        ("2t", "t+t", "2"),
+        ("52_8", "52_{8}", "52_9"),
+        (r"1+\frac{1}{2}+\cdots+n", r"1 + \frac{1}{2} + \ldots + n", r"\frac{1}{2}"),
+        (r"4:30 \text{ p.m.}", r"4:30\text{ p.m.}", r"4:30 \text{ a.m.}"),
+        (r"5\text{ cm}", r"5\ \mathrm{cm}", r"5\text{ km}"),
+        ("x=5", "x = 2 + 3 = 5", "y=5"),
+        ("x=5", "5", "6"),
+        ("y=2x+1", "4x-2y+2=0", "y=2x-1"),
+        ("(1,2]", r"1<x\le2", "1<x<2"),
+        ("|x|", r"\sqrt{x^2}", "x"),
+        ("10^{20}+1", "100000000000000000001", "10^{20}"),
+        ("0", r"\sin^2 x+\cos^2 x-1", "10^{-70}"),
+        ("3+4i", "(2+i)^2", "3-4i"),
+        (r"\text{east}", "East", "seat"),
+        ("2", r"2\text{ dollars}", r"2\text{ million}"),
         (r"\frac{\sqrt{2^{3}}}{2}", r"\sqrt2", r"\frac{\sqrt{2^{2}}}{2}"),
     ],
 )
@@ -56,7 +75,7 @@ def test_an_answer_needs_no_box(answers, reply):
 
 
 def test_a_monstrous_expression_cannot_hang_the_analysis(answers, monkeypatch):
-    monkeypatch.setattr(latex, "MATH_SECONDS", 1)
+    monkeypatch.setattr(formulas, "CPU_SECONDS", 1)
     monsters = ["9^{9^{9^{9}}}", "(10^{9})!", "(" * 90 + "1" + ")" * 90 + "+x"]
     assert answers(r"\pi", *boxed(*monsters, r"\pi")) == [*monsters, r"\pi"]
 
@@ -71,6 +90,23 @@ def test_a_reply_is_never_executed(answers):
 
 
 def test_without_the_extra_nothing_is_sampled(cli, run_args, server, jsonl, monkeypatch):
-    monkeypatch.setitem(sys.modules, "math_verify", None)
+    monkeypatch.setitem(sys.modules, "latex2sympy2_extended", None)
     data = jsonl([{"question": "q", "answer": r"\sqrt{2}"}])
-    assert "pip install math-verify" in cli(*run_args, "--data", data).error and not server.requests
+    assert "pip install latex2sympy2-extended" in cli(*run_args, "--data", data).error and not server.requests
+
+
+def test_the_vote_never_sees_the_gold_answer(answers):
+    replies = boxed("x=5", "x=5", "y=5", "y=5", "7", "7", "7")
+    assert answers("5", *replies) == ["5", "5", "y=5", "y=5", "7", "7", "7"]
+    assert answers("7", *replies) == ["x=5", "x=5", "y=5", "y=5", "7", "7", "7"]
+
+
+def test_a_pause_is_no_time_out_and_a_time_out_is_told(answers, cli, jsonl, monkeypatch):
+    assert answers("4", *boxed("2^2")) == ["4"]  # which also warms the parser
+    parse = formulas.parse
+    monkeypatch.setattr(formulas, "CPU_SECONDS", 0.5)
+    monkeypatch.setattr(formulas, "parse", lambda latex: time.sleep(0.7) or parse(latex))
+    assert answers("4", *boxed("3+1")) == ["4"]
+    monkeypatch.setattr(formulas, "parse", lambda latex: all(True for _ in itertools.count()))
+    rows = [{"question": "q", "answer": r"\tau", "completions": boxed("1+1+1")}]
+    assert "took too long" in cli("analyze", jsonl(rows), "--json").json["notes"][0]

@@ -1,5 +1,7 @@
 """Completions that other tools made."""
 
+from pathlib import Path
+
 import pytest
 from samples import DATA, path
 
@@ -69,3 +71,37 @@ def test_one_short_pool_does_not_shorten_the_others(cli, pool):
     result = cli("analyze", pool("1:11111", "1:1111", "1:11111"), "--json").json
     assert (result["pool"], result["problems"], result["unfinished"]) == (5, 2, 1)
     assert "for lack of samples: 1." in result["notes"][0]
+
+
+def answers(cli, file):
+    return [problem["answers"] for problem in cli("analyze", file, "--json").json["per_problem"]]
+
+
+def test_a_list_in_a_cell_is_a_list(cli):
+    sheet = Path("pool.csv")
+    sheet.write_text(
+        """question,answer,completions\na,5,"[""#### 5"", null]"\nb,6,"['#### 6', '#### 7']"\n"""
+    )
+    assert answers(cli, sheet) == [["5", None], ["6", "7"]]
+    sheet.write_text("question,answer,completions\na,5,['#### 5' '#### 4']\n")
+    assert "looks like a list" in cli("analyze", sheet).error
+
+
+@pytest.mark.parametrize("wrap", [str, lambda text: [text]])
+def test_a_row_for_each_sample(cli, jsonl, wrap):
+    rows = [{"question": q, "answer": 1, "completions": wrap(f"#### {n}")} for n in (1, 1, 2) for q in "ab"]
+    assert answers(cli, jsonl(rows)) == [["1", "1", "2"]] * 2
+
+
+@pytest.mark.parametrize("is_log", [True, False])
+def test_a_repeated_problem_counts_once(cli, jsonl, is_log):
+    rows = [
+        {"question": q, "answer": 1, "completions": ["1", "2"]} | ({"doc_id": q} if is_log else {})
+        for q in "abab"
+    ]
+    assert answers(cli, jsonl(rows)) == [["1", "2"]] * 2
+
+
+def test_a_null_completion_abstains(cli, jsonl):
+    row = {"question": "a", "answer": 1, "greedy": "1", "completions": [None, {"text": None}, "1"]}
+    assert answers(cli, jsonl([row, row | {"question": "b", "greedy": None}])) == [[None, None, "1"]] * 2

@@ -38,7 +38,10 @@ def read(jsonl):
         ("It is odd. The answer is no.", ("no", "yesno")),
         ("(b)", ("B", "choice")),
         ("Yajo", ("yajo", "text")),
-        ("4 July", ("4 july", "text")),
+        ("# 18", ("18", "number")),
+        ("12 square feet", ("12", "number")),
+        ("H2O", ("h2o", "text")),
+        ("05/01/2021", ("05/01/2021", "text")),
         (r"Thus $\boxed{2\sqrt{3}}$.", (r"2\sqrt{3}", "math")),
     ],
 )
@@ -67,7 +70,22 @@ def test_the_model_sees_the_options_under_letters(read, choices, gold, first):
     assert read([row], **fields, answer_index=first) == expected
 
 
-@pytest.mark.parametrize("gold", ["She has 9 pears.", "1.234,50", "(7)", "7-"])
+@pytest.mark.parametrize(
+    "gold",
+    [
+        "She has 9 pears.",
+        "(7)",
+        "7-",
+        "3 pm",
+        "44 BC",
+        "1 in 4",
+        "4 July",
+        "30 degrees north",
+        "2 thirds",
+        "~18",
+        "3 Musketeers",
+    ],
+)
 def test_gold_answers_that_hold_a_number_never_silently_become_text(read, gold):
     with pytest.raises(sc.UserError, match="--answer-type"):
         read([{"question": "q", "answer": gold}])
@@ -84,7 +102,11 @@ def test_a_few_words_that_look_like_another_type_stay_text(read):
         ({"answer": "n/a"}, [], "line 3: cannot read the gold answer 'n/a'"),
         ({"answer": [1, 2]}, [], "line 3: cannot read"),
         ({"answer": float("nan")}, [], "line 3: cannot read"),
-        ({"answer": "1.234,50"}, [], "line 3: cannot read"),
+        (
+            {"answer": "4-Mar"},
+            ["--answer-type", "number"],
+            "line 3: the gold answer '4-Mar' looks like a fraction",
+        ),
         ({"answer": "and so on " * 30}, ["--answer-type", "text"], "line 3: cannot read"),
         ({"answer": None, "key": 1}, [], "line 3: the field 'answer' is missing"),
         ({"question": {"stem": "q"}}, [], "holds stem: set --question-field"),
@@ -160,3 +182,50 @@ def test_a_file_with_no_gold_answers_never_blanks_a_caches(cli, run_args, jsonl)
     before = Path("cache.jsonl").read_bytes()
     assert "gold answers" in cli(*run_args, "--data", jsonl([{"question": "q"}])).error
     assert Path("cache.jsonl").read_bytes() == before
+
+
+def golds(read, *answers, **layout):
+    return [
+        problem.gold
+        for problem in read([{"question": "q", "answer": answer} for answer in answers], **layout)[0]
+    ]
+
+
+def test_a_declared_type_settles_what_the_words_are(read):
+    assert golds(read, "3 red Apples", answer_type="number") == ["3"]
+    assert golds(read, "3 pm", answer_type="text") == ["3 pm"]
+
+
+def test_a_column_has_one_decimal_mark(read):
+    assert golds(read, "1,125", "2,5", "1.234", 1.5, "1.234,50") == ["1.125", "2.5", "1234", "1.5", "1234.5"]
+    assert golds(read, "1,125", "2.5", "1.234", "1,20,000") == ["1125", "2.5", "1.234", "120000"]
+    with pytest.raises(sc.UserError, match="'2.5' has a decimal point, and '1,5' a decimal comma"):
+        golds(read, "1,5", "2.5")
+
+
+def test_options_keep_their_case_and_their_names(read):
+    rows = [{"question": "q", "choices": ["AA", "Aa", "aa"], "answer": "aa"}]
+    rows.append({"question": "r", "choices": ["S. aureus", "H. pylori", "C. difficile"], "answer": "C"})
+    first, second = read(rows)[0]
+    assert (first.gold, second.gold) == ("C", "C") and second.question.endswith("(C) C. difficile")
+
+
+def test_a_gold_answer_that_is_one_options_label_and_anothers_text(read):
+    blood = [{"question": "q", "choices": ["O", "A", "B", "AB"], "answer": gold} for gold in ("A", "O", "D")]
+    assert [problem.gold for problem in read(blood[:2])[0]] == ["B", "A"]
+    assert [problem.gold for problem in read(blood[::2])[0]] == ["A", "D"]
+    with pytest.raises(sc.UserError, match="just one option"):
+        read(blood[:1])
+
+
+def test_any_letter_that_the_question_lists_is_a_gold_answer(read):
+    question = "Which?\n" + "\n".join(f"({letter}) x" for letter in "ABCDEFGHIJKL")
+    assert read([{"question": question, "answer": "L"}]) == ([(question, "L")], "choice")
+
+
+def test_it_says_before_sampling_that_there_are_no_gold_answers(cli, run_args, server, jsonl):
+    data = jsonl([{"question": "q", "Expected": 5}])
+    assert (
+        "The fields are: question, Expected" in cli(*run_args, "--data", data).error and not server.requests
+    )
+    assert "no gold answers" in cli(*run_args, "--data", data, "--answer-field", "").err
