@@ -366,193 +366,91 @@ def expected_waits(lengths: Floats, timings: Timings) -> dict[int, float]:
 # ======================================================================================
 # Answers: text to a canonical answer
 # ======================================================================================
-# The last stated answer counts, read whole; when in doubt, a reply abstains.
-# Every pattern here is bounded or never backtracks far, so any text parses in linear time.
-
-SENTENCE_END = re.compile(r"[.!?](?:(?<=\w\w\w.)|(?<=[\d)*].))\s|[\n。]")  # not the dot of "St. Louis"
-
-
-def first_sentence(text: str) -> str:
-    return SENTENCE_END.split(text)[0]
+# There are three stages: cut a completion down to the model's own final turn, find the statements
+# in it, and read the last one whole. A wrong vote is worse than none, so in doubt a reply abstains.
+# Every pattern is bounded, or runs on a bounded piece of text, so the time is linear.
 
 
-def last_sentence(text: str) -> str:
-    return SENTENCE_END.split(text.rstrip().rpartition("\n")[2])[-1]
+class Language(NamedTuple):
+    """Words, with a bar between them."""
+
+    answer: str  # in lower case
+    link: str  # between that and the answer itself; a colon always serves
+    question: str  # the label of a new question
+    has_decimal_comma: bool = False
 
 
-# ---- Numbers -------------------------------------------------------------------------
-
-SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-SCALES |= {"dozen": 12, "lakh": 10**5, "crore": 10**7, "百": 100, "백": 100, "千": 10**3, "천": 10**3}
-SCALES |= dict.fromkeys("万萬만", 10**4) | dict.fromkeys("億亿억", 10**8)
-SCALE = f"(?i:{'|'.join(SCALES)})(?![a-rt-z米克瓦])"  # 千米 is a kilometre
-NUMBER = re.compile(
-    rf"""(?P<minus>(?<![\w)%])(?<!\d\ )(?:[-–]|minus\ |negative\ )  # but not the dash of "3-4" or "3 -4"
-                   | マイナス | [負负] | 마이너스\ ?)?
-        [$€£¥₹]?
-        (?P<digits>
-            (?: (?: [1-9]\d?\d?(?:[,\ ]\d\d\d)+     # 1,234,567 or 1 234 567
-                  | \d\d?(?:,\d\d){{1,9}},\d\d\d    # 12,34,567
-                ) (?!\d)
-              | \d+
-            ) (?:\.\d+)?
-          | (?<![\w.])\.\d+ )
-        (?P<exponent>[eE][-+]?\d\d?\b)?
-        (?: (?:\ (?P<part>\d{{1,9}}))? \ ?/\ ? (?P<divisor>\d{{1,40}}(?:\.\d{{1,40}})?) )?  # 3/4 or 2 1/2
-        (?P<scales> (?:\ ?{SCALE} (?:(?<![a-z])\ ?\d(?:,?\d){{0,3}})? ){{0,8}} )            # 1万2000""",
-    re.VERBOSE | re.ASCII,
-)
-# What shows that a number is only a part of an answer, as in 2,5 and 3:30 and 2√3 and 2^{10}.
-JOINT = r"(?:[.,:'’–]|分[の之]|時間|小时|분의\ ?|\ or\ \$?|\ (?:hours?|feet)\ (?:and\ )?)"
-PART_BEFORE = re.compile(
-    rf"(?:\d{JOINT}|(?:[√^+×]|sqrt|frac|\}}\{{|\bnot|(?:π|pi|\b[a-z]) ?[-/]) ?[{{($]?)\Z"
-)
-PART_AFTER = re.compile(
-    rf"""(?:{JOINT}|\ to\ |\ and\ |\ |\(|_\{{?)\d | ,\ -?\d+\ ?(?:[,)\]}}]|$)   # more digits
-       | (?:\ ?[-/<>]\ ?)?(?![cdghlmps])[a-zBEKM](?![a-zA-Z]) | \ [xyz]\b      # a letter that is no unit
-       | \ ?[-/*]?\ ?(?:[√π^+×]|\\(?!n)[a-z]|sqrt|pi\b) | !\}} | \.\\overline  # mathematics
-       | \ ?(?:[Mm]il(?:l?io|l?iar|l[oó]n|\b)|bn\b|тыс|млн|миллио|[兆割十])    # a scale that is not read""",
-    re.VERBOSE,
-)
-# A unit and then a second amount, as in "3 lb 4 oz", but not "12 cm2" or "60 in 3 days".
-SECOND_AMOUNT = re.compile(
-    r" ?(?![ck]?m[23]\b|(?:as|at|if|in|on|by|for|per|after|over|each|every|with|from|since|because|when) )"
-    r"[^\W\d]{1,9}(?: and|(?<=out) of)? ?\d"
-)
-UNIT_POWER = re.compile(r"\^(?<=[a-z]\^)\{?[23]\}?")  # the 2 of "m^2"
-# What may stand between a marker and its number: markup, "about", or "x =".
-NUMBER_LEAD = re.compile(r"^(?:[\s*_`\"'<\[({:=+≈~]|\$(?![\d.])|(?:about|approximately|Rs\.?) |[a-zA-Z] ?=)*")
-# What follows the first term of a sum, such as " apples + 3" or " =", but not " miles / 1 hour".
-SUM = re.compile(
-    r"[^\d=,.;]{0,20}?(?:[-+*×÷]|/(?! ?1 [a-z])|\bx\b|% of|\\times|\\cdot|\\div)[ $(]{0,3}\d|[ %]{0,2}="
-)
-ASKED_SCALE = re.compile(rf"(?:\b[Ii]n |[Hh]ow many |多少|[何几])({SCALE})")
+LANGUAGES = [
+    Language(
+        "answer|final number|correct option|correct choice|best option|closest option",
+        "is|would be|will be|should be|must be|cannot",
+        "Question|Problem|Human|User",
+    ),
+    Language("答え|正解|回答", "は", "問題|質問"),
+    Language("答案|正确选项|故", "是|为|应为|应该是|就是|选", "问题|题目"),
+    Language("정답", "은", "문제|질문"),
+    Language("antwort", "ist|lautet", "Frage|Aufgabe", has_decimal_comma=True),
+    Language("réponse", "est", "Problème", has_decimal_comma=True),
+    Language("respuesta", "es", "Pregunta", has_decimal_comma=True),
+    Language("ответ", "—", "Вопрос|Задача", has_decimal_comma=True),
+]
 
 
-def plain_decimal(value: Fraction | int, places: int | None = None) -> str:
-    """To six places by default, or to six significant digits where that takes more."""
-    if places is None:
-        places = 6
-        while 0 < abs(value) * 10**places < 10**5:
-            places += 1
-    whole, part = divmod(round(abs(value) * 10**places), 10**places)
-    return "-" * (value < 0) + f"{whole}.{part:0{places}}".rstrip("0").rstrip(".")
+class Reply(NamedTuple):
+    """The model's own final turn."""
+
+    text: str
+    question: str = ""
+    is_cut_off: bool = False
 
 
-def number_value(found: re.Match[str], question: str = "") -> str | None:
-    """A plain decimal, or None for a part of something."""
-    before = found.string[max(0, found.start() - 16) : found.start()]
-    if PART_BEFORE.search(before) or PART_AFTER.match(found.string, found.end()):
-        return None
-    if len(found["digits"]) > 150 or float(found["divisor"] or 1) == 0:
-        return None
-    if (bare := found[0].removeprefix("$")).isdigit():
-        return str(int(bare))
-    value = Fraction(re.sub("[, ]", "", found["digits"]) + (found["exponent"] or ""))
-    divisor = Fraction(found["divisor"] or 1)
-    terms = [value + int(found["part"]) / divisor if found["part"] else value / divisor]
-    if found["scales"] and found["scales"].strip() not in ASKED_SCALE.findall(question):
-        for word in re.findall(rf"{SCALE}|\d+", found["scales"].replace(",", "")):
-            if word.isdigit():
-                terms.append(Fraction(word))
-            else:
-                terms[-1] *= SCALES[word.lower()]
-    if terms != sorted(terms, reverse=True):
-        return None
-    return plain_decimal(-sum(terms) if found["minus"] else sum(terms))
-
-
-def stated_number(statement: str, question: str) -> str | None:
-    statement = NUMBER_LEAD.sub("", re.sub(r"\*\*(?!\d)", "", statement))
-    if not (found := NUMBER.match(statement)):
-        return None
-    if SUM.match(statement, found.end()):  # the answer is the result, not the first term
-        _, equals, result = first_sentence(statement).rpartition("=")
-        return stated_number(result, question) if equals else None
-    return None if SECOND_AMOUNT.match(statement, found.end()) else number_value(found, question)
-
-
-@functools.cache
-def numbers_in(question: str) -> set[str]:
-    return {number_value(found) or found[0] for found in NUMBER.finditer(question)}
-
-
-def closing_number(text: str, question: str) -> str | None:
-    """The last number, unless it repeats the question and its sentence has another: "$60 in 3 days"."""
-    text = UNIT_POWER.sub("", text)
-    if not (to_last_digit := re.match(r".*[0-9]", text, re.DOTALL)):
-        return None
-    end = to_last_digit.end()
-    sentence = last_sentence(text[max(0, end - 2000) : end]).rpartition("=")[2] + text[end : end + 20]
-    numbers = list(NUMBER.finditer(sentence))
-    for found in reversed(numbers):
-        if ((value := number_value(found, question)) or found[0]) not in numbers_in(question):
-            return value
-    return number_value(numbers[-1], question)
-
-
-def revised_guess(guess: str, working: str, question: str) -> str:
-    """A number stated before any working gives way to the result that the sums then end on."""
-    results = [stated_number(result, question) for result in re.findall(r"=([^=\n]{1,80})", working[-4000:])]
-    closing = closing_number(working, question)
-    is_new_result = closing in results and closing not in numbers_in(question)
-    guess_stands = guess in results or guess in numbers_in(last_sentence(working[-2000:]))
-    return closing if closing and is_new_result and not guess_stands else guess
-
-
-# ---- Finding the answer in a reply ---------------------------------------------------
+# ---- Stage 1: the final turn ---------------------------------------------------------
 
 THINKING_OPENS = re.compile(
     r"<(?:\w{1,20}[_:])?(?:think|thinking|thought)>|\[THINK\]|◁think▷|<\|channel>thought"
     r"|<\|(?:channel\|>analysis|open\|>think|(?:think:start|START_THINKING|begin_of_thought)\|>)"
 )
 THINKING_CLOSES = re.compile(
-    r"</(?:\w{1,20}[_:])?(?:think|thinking|thought)>|\[/THINK\]|◁/think▷|<channel\|>"
-    r"|<\|(?:channel\|>final|close\|>think|(?:think:end|END_THINKING|end_of_thought)\|>)"
+    r"</(?:\w{1,20}[_:])?(?:think|thinking|thought)>|\[/THINK\]|◁/think▷|<channel\|>|assistantfinal"
+    r"|<\|(?:close\|>think|(?:think:end|END_THINKING|end_of_thought)\|>)"
+    r"|(?:<\|end\|><\|start\|>assistant)?<\|channel\|>final"
 )
-# Other spellings of the same characters: full-width forms, the minus sign, spaces, "½" and "²".
-SPELLINGS = {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
-SPELLINGS |= {ord("−"): "-", ord("⁻"): "^-", ord("٫"): ".", ord("٬"): ","}
-SPELLINGS |= dict.fromkeys(map(ord, "\xa0\u2009\u202f"), " ")
-SPELLINGS |= {ord(c): " " + unicodedata.normalize("NFKC", c).replace("⁄", "/") for c in "¼½¾⅓⅔⅛"}
-SPELLINGS |= {ord(c): f"^{digit}" for digit, c in enumerate("⁰¹²³⁴⁵⁶⁷⁸⁹")}
-LATEX_WORDS = re.compile(r" ?\\(?:text|textbf|mathrm|mathbf|mbox)\{ ?([^{}]{0,200})\}")
-LATEX_NOISE = re.compile(
-    r"\\(?:[,;!()\[\]]|(?=[$% ])|q?quad|left|right\b|end\{\w+\*?\})|\^\{\\circ\}|\^\\circ"
+BARE_ANALYSIS = re.compile("analysis[A-Z]")  # how gpt-oss opens when its special tokens are stripped
+# What ends a turn or starts another, such as <|im_end|>, <end_of_turn> or <|user|>.
+TURN_TOKEN = re.compile(
+    r"<[|｜](?:im_end|im_start|end|eot_id|eom_id|endoftext|end_of_text|end▁of▁sentence|return|user|assistant"
+    r"|system|start_header_id|END_OF_TURN_TOKEN)[|｜]>|<(?:/s|eos|end_of_turn|start_of_turn|turn\|)>|\[INST\]",
+    re.IGNORECASE,
 )
-FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.,]{1,40})\}\{([\d.,]{1,40})\}")
-IN_BRACES = r"\{(?:[^{}]|" * 4 + "(?!)" + r"){0,200}\}" * 4  # nested up to four deep
-# What introduces an answer. Each branch opens with a literal, which lets the search skip ahead.
-STATEMENT = re.compile(
-    rf"""(?: \\boxed\ ?(?!\{{\}})(?=(?P<boxed>{IN_BRACES}|\{{))       # a box, or just its opening
-          | \#\#\#\#(?![#,]|["'.)]\B)                         # but not a mention of it,
-            (?!\ ?\**(?:Step\b | \d\d?[.):]\**\ \**[^\W\d]))  # or a heading
-          | ANSWER\**: | final\ number\ is:? | 答えは | 答え: | 答案[是:] | 정답[은:]
-          | swer (?<=[Aa]nswer)
-            (?P<final>(?<=[Ff]inal\ .nswer) | (?=":))?        # "final answer", or a JSON key
-            (?:\ to\ th[\w ]{{1,20}}?)?                       # "to the question"
-            (?: \ (?:is|would\ be|will\ be|(?=cannot))\b[*\ ]{{0,3}}:? | [*"\ ]{{0,3}}: | >
-              | (?(final)\**(?=\ *\n)|(?!)) )                 # "Final Answer" as a heading
-        ) (?=[\s*$]{{0,20}}?(?P<rest>(?=\{{|[^\n]{{0,20}}[\w√])[^\s*][^\n]{{0,200}}))""",
-    re.VERBOSE,
-)
-STEP = re.compile(r"\n[ \t*#]{0,12}(?:Step (\d\d?)\b|(\d\d?)[.)](?=\** +\S))")
+OTHER_TOKEN = re.compile(r"<\|\w{1,30}\|>|<pad>")
+PLACEHOLDER = re.compile("<(?:number|letter)>:?")  # copied from a prompt's "#### <number>"
+QUESTION_LABEL = rf"(?:{'|'.join(language.question for language in LANGUAGES)})(?: ?\d{{1,3}})? ?[:：]"
 # The word or sum that a cut-off reply ends in: "#### 12" might have gone on to 120.
 UNFINISHED_END = re.compile(r"(?:[\d$ ,./+*×=-]*(?:[\d,]| ?[+×=/-] ?| \* ?)|[A-Za-z]+)\Z")
 
 
 def with_think_tags(text: str) -> str:
-    """Every model's thinking as <think>...</think>, with no other special tokens or placeholders."""
-    if "<" not in text and "THINK" not in text and "◁" not in text:
+    """Every model's thinking as <think>...</think>."""
+    if BARE_ANALYSIS.match(text):
+        text = "<think>" + text
+    if "<" not in text and "THINK" not in text and "◁" not in text and "assistantfinal" not in text:
         return text
-    text = THINKING_CLOSES.sub("</think>", THINKING_OPENS.sub("<think>", text))
-    return re.sub(r"<\|\w{1,30}\|>", "\n", re.sub("<(?:number|letter)>:?", "", text))
+    return THINKING_CLOSES.sub("</think>", THINKING_OPENS.sub("<think>", text))
+
+
+def before_next_turn(text: str) -> str:
+    """Tokens that come before any words only open the model's own turn."""
+    start = 0
+    for token in TURN_TOKEN.finditer(text):
+        if text[start : token.start()].strip() not in ("", "assistant", "model"):
+            return text[start : token.start()]
+        start = token.end()
+    return text[start:]
 
 
 @functools.cache
 def label_pattern(label: str) -> re.Pattern[str]:
-    others = r"(?:Question|Problem|Human|User)(?: \d{1,3})?:"
-    return re.compile(rf"\n[ *]{{0,4}}(?:(?P<sure>{re.escape(label)}|Q:)|{others})")
+    return re.compile(rf"\n[ *]{{0,4}}(?:(?P<sure>{re.escape(label)}|Q:)|{QUESTION_LABEL})")
 
 
 def before_new_question(text: str, label: str = "Q:") -> str:
@@ -567,23 +465,60 @@ def before_new_question(text: str, label: str = "Q:") -> str:
             thinking = "</think>" in with_think_tags(text).partition("<think>")[0]
         for tag in re.findall("</?think>", with_think_tags(text[position : found.start()])):
             thinking = tag == "<think>"
+        previous = text[max(position, found.start() - 200) : found.start()].rstrip().rpartition("\n")[2]
         position = found.start()
-        previous = text[max(0, position - 200) : position].rstrip().rpartition("\n")[2]
-        follows_prose = previous and not previous.endswith(":")
-        follows_answer = re.search(r"nswer( is|:) |#### ?\S+$|\\boxed", previous)
-        if not thinking and (follows_answer or (found["sure"] and follows_prose)):
+        follows_prose = found["sure"] and previous and not previous.endswith(":")
+        if not thinking and (follows_prose or any(find_statements(respell(previous)))):
             return text[:position]
     return text
+
+
+def final_turn(text: str, finish: str | None) -> tuple[str, bool]:
+    """The turn, and whether the token limit fell inside it."""
+    whole = with_think_tags(text)
+    turn = before_new_question(before_next_turn(whole))
+    is_cut_off = finish == "length" and whole.endswith(turn)
+    turn = turn.rpartition("</think>")[2].partition("<think>")[0]
+    if "<" in turn:
+        turn = OTHER_TOKEN.sub("\n", PLACEHOLDER.sub("", turn))
+    if is_cut_off:
+        turn = turn[:-100] + UNFINISHED_END.sub("", turn[-100:])
+    return turn, is_cut_off
+
+
+# Other spellings of the same characters: full-width forms, the minus sign, spaces, "½" and "²".
+SPELLINGS = {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
+SPELLINGS |= {ord("−"): "-", ord("⁻"): "^-", ord("٫"): ".", ord("٬"): ","}
+SPELLINGS |= dict.fromkeys(map(ord, "\xa0\u2009\u202f"), " ")
+SPELLINGS |= {ord(c): " " + unicodedata.normalize("NFKC", c).replace("⁄", "/") for c in "¼½¾⅓⅔⅛"}
+SPELLINGS |= {ord(c): f"^{digit}" for digit, c in enumerate("⁰¹²³⁴⁵⁶⁷⁸⁹")}
+OTHER_SPELLING = re.compile(rf"[{''.join(map(chr, SPELLINGS))}]|[^\D0-9]")  # those, or a digit such as ৩
+
+
+LATEX_WORDS = re.compile(r" ?\\(?:text|textbf|mathrm|mathbf|mbox)\{ ?([^{}]{0,200})\}")  # \text{ km}
+# Spacing, delimiters and escapes: \, and \left and \( and the backslash of \$.
+LATEX_NOISE = re.compile(r"\\(?:[,;!()\[\]]|q?quad|left|right\b|end\{\w+\*?\}|(?=[$% ]))")
+LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.,]{1,40})\}\{([\d.,]{1,40})\}")  # \frac{1}{2}
+
+
+def plain_fraction(found: re.Match[str]) -> str:
+    follows_digit = found.string[found.start() - 1 : found.start()].isdigit()  # as in a mixed number
+    return " " * follows_digit + f"{found[1]}/{found[2]}"
 
 
 def respell(text: str) -> str:
     """Other scripts' digits and simple LaTeX as plain ASCII."""
     if not text.isascii():
-        text = re.sub(r"[^\D0-9]", lambda digit: str(int(digit[0])), text.translate(SPELLINGS))
+        text = OTHER_SPELLING.sub(lambda found: SPELLINGS.get(ord(found[0])) or str(int(found[0])), text)
     if "\\" in text:
-        text = LATEX_WORDS.sub(r" \1", LATEX_NOISE.sub("", text))
-        text = FRACTION.sub(r"\1/\2", re.sub(r"\\(?<=\d\\)", r" \\", text))  # 2\frac{1}{2} is "2 1/2"
+        text = LATEX_WORDS.sub(
+            r" \1", LATEX_NOISE.sub("", text.replace("^{\\circ}", "").replace("^\\circ", ""))
+        )
+        text = LATEX_FRACTION.sub(plain_fraction, text)
     return text.replace("{,}", ",")
+
+
+STEP = re.compile(r"\n[ \t*#]{0,12}(?:Step (\d\d?)\b|(\d\d?)[.)]\** +(?=\S))")  # "Step 2" or "2. "
 
 
 def without_step_numbers(text: str) -> str:
@@ -595,57 +530,395 @@ def without_step_numbers(text: str) -> str:
     return STEP.sub(lambda found: "\n" if int(found[1] or found[2]) in in_sequence else found[0], lines)[1:]
 
 
-def is_complete(statement: re.Match[str]) -> bool:
-    """A phrase needs its box or the end of its sentence: "New" may have been going to be "New York"."""
-    return bool(statement["boxed"] or SENTENCE_END.search(statement.string + " ", statement.start("rest")))
+# ---- Stage 2: statements -------------------------------------------------------------
+
+LONGEST = 200  # characters in an answer
+BOXES = ("\\boxed", "\\fbox")
+ANSWER_WORDS = {word: language for language in LANGUAGES for word in language.answer.split("|")}
+MARKERS = (*BOXES, "####", *ANSWER_WORDS)
+LINK_WORDS = "|".join(re.escape(word) for language in LANGUAGES for word in language.link.split("|"))
+LINK = re.compile(
+    rf"""(?:\ to\ (?:th|your)[\w ]{{1,24}}?)?  (?:\ finale?|\ correcta)?  # "answer to the question"
+         [*"\ ]{{0,3}}
+         (?: (?P<verb>{LINK_WORDS}) (?![a-z]{{2}}) [*\ ]{{0,3}} [:,、]?
+           | (?P<mark>[:>\n]) )""",
+    re.VERBOSE,
+)
+NOT_AN_ANSWER = re.compile(r"""[#,]|["'.)]\B| ?\**(?:Step\b|\d\d?[.):]\** \**[^\W\d])""")  # after "####"
+FIRST_LINE = re.compile(rf"[\s*$]{{0,20}}?([^\s*$][^\n]{{0,{LONGEST}}})")
+BETWEEN_BOXES = re.compile(r"[ $]*(?:,|,? ?(?:\\text\{)? ?(?:and|or) ?\}?)[ $]*(?:\w ?= ?)?")  # "$ or $x="
+SENTENCE_END = re.compile(r"(?:\w\w\w|[\d)*\]])[.!?]\s|[\n。]")  # not the dot of "St. Louis"
+# Words that say there is no answer, or give it in a form that is not read.
+NO_ANSWER = re.compile(
+    r"""n't | \b(?: not? | cannot | none | nothing | impossible | depends | half
+        | (?:un|in) (?:known | clear | de\w+ | suff\w+ | finite | \w+able)
+        | zero | one | two | three | four | five | six | seven | eight | nine | ten | eleven | twelve
+        | \w+teen | (?:twen|thir|for|fif|six|seven|eigh|nine)ty )\b""",
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+class Statement(NamedTuple):
+    """What follows a marker such as "####" or "the answer is", or what a box holds."""
+
+    start: int  # of the marker
+    end: int
+    text: str
+    # "box"; "label", as in "Answer:"; "final", as in "Final answer:"; or "phrase", as in "the answer is"
+    kind: str
+
+
+def sentences(text: str) -> list[str]:
+    ends = [0, *(end.end() for end in SENTENCE_END.finditer(text)), len(text)]
+    return [text[start:end].strip() for start, end in pairwise(ends)]
+
+
+def last_sentence(text: str) -> str:
+    return sentences(text.rstrip()[-2000:].rpartition("\n")[2].rstrip("。"))[-1]
+
+
+def box_at(text: str, start: int, end: int) -> Statement | None:
+    """What the braces after a box command hold. A box that never closes holds nothing."""
+    rest = text[end : end + 2 * LONGEST].lstrip(" ")
+    if not rest.startswith("{"):  # \boxed 5
+        bare = re.match(r"[^\s$]+", rest)
+        return Statement(start, end + 1 + bare.end(), bare[0].rstrip("."), "box") if bare else None
+    depth = 0
+    for brace in re.finditer(r"\\.|[{}]", rest):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            inside = rest[1 : brace.start()].strip()
+            return Statement(start, text.index("{", end) + brace.end(), inside, "box") if inside else None
+    return Statement(start, end, "", "box")
+
+
+def statement_at(text: str, lowered: str, start: int, marker: str) -> Statement | None:
+    end, kind = start + len(marker), "label"
+    if marker in BOXES:
+        return box_at(text, start, end)
+    if marker == "####":
+        if NOT_AN_ANSWER.match(text, end):  # a heading, or a mention of the marker
+            return None
+        kind = "phrase" if text[max(0, start - 3) : start].strip(" *")[-1:] not in ("", "\n") else "label"
+    else:
+        link = LINK.match(lowered, end)
+        is_final = lowered.endswith("final ", 0, start) or lowered.startswith('":', end)  # or a JSON key
+        if not link or lowered.endswith("/", 0, start) or (link["mark"] == "\n" and not is_final):
+            return None
+        end = link.start("verb") if link["verb"] == "cannot" else link.end()
+        if link["verb"] and ANSWER_WORDS[marker] is LANGUAGES[0] and not link[0].endswith(":"):
+            kind = "phrase"
+        elif is_final:
+            kind = "final"
+        if link["mark"] == ">" and (close := lowered.find("</answer>", end, end + 10 * LONGEST)) > 0:
+            return Statement(start, close, text[end:close].strip(), "final")
+    line = FIRST_LINE.match(text, end)
+    return Statement(start, line.end(), line[1], kind) if line and line[1].strip("# ") else None
+
+
+def find_statements(text: str) -> Iterator[Statement]:
+    """The last hundred, the last first. Boxes in a list, such as "the roots are 3 and 5", are one."""
+    lowered = text.replace("İ", "I").lower()  # that one letter would grow to two
+    markers = []
+    for marker in filter(lowered.__contains__, MARKERS):
+        start = len(text)
+        for _ in range(100):
+            if (start := lowered.rfind(marker, 0, start)) < 0:
+                break
+            markers.append((start, marker))
+    box = None  # which waits to see if another comes just before it
+    for start, marker in sorted(markers, reverse=True):
+        if not (found := statement_at(text, lowered, start, marker)):
+            continue
+        if box and found.kind == "box" and BETWEEN_BOXES.fullmatch(text, found.end, box.start):
+            listed = box.text if box.text == found.text else f"{found.text}, {box.text}"
+            found = Statement(found.start, box.end, listed, "box")
+        elif box:
+            yield box
+        box = found if found.kind == "box" else None
+        if not box:
+            yield found
+    if box:
+        yield box
+
+
+# ---- Stage 3: a number, read whole ---------------------------------------------------
+
+SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+SCALES |= {"dozen": 12, "lakh": 10**5, "crore": 10**7, "百": 100, "백": 100, "千": 10**3, "천": 10**3}
+SCALES |= dict.fromkeys("万萬만", 10**4) | dict.fromkeys("億亿억", 10**8)
+SCALE = f"(?i:{'|'.join(SCALES)})(?![a-rt-z米克瓦])"  # but 千米 is a kilometre
+ASKED_SCALE = re.compile(rf"(?:\b[Ii]n |[Hh]ow many |多少|[何几])({SCALE})")  # "How many million...?"
+NUMBER = re.compile(
+    rf"""(?P<digits> [1-9]\d?\d?(?:\ \d\d\d\b)+(?:[.,]\d+)?  # 1 200
+                   | \d+(?:[.,]\d+)* | \B\.\d+ )             # 1,200.5 or .5
+        (?: [eE](?P<exponent>[-+]?\d\d?)\b )?                # 2e-3
+        (?: (?:\ (?P<part>\d{{1,9}}))?                       # the 1 of 2 1/2
+            \ ?/\ ? (?P<divisor>\d{{1,40}}(?:\.\d{{1,40}})?) )?
+        (?P<scales> (?:\ ?{SCALE} (?:\ ?\d(?:,?\d){{0,3}})? ){{0,8}} )  # 2 million, 1万2000""",
+    re.VERBOSE | re.ASCII,
+)
+# These two end the text before a number. A minus is as in "is -$" and "€-", but not "3-" or "3 -".
+MINUS = re.compile(
+    r"""(?: (?:^\ ? | [^\w)%\ ] | [^\d)%]\  | [^\x00-\x7f]) [-–]
+          | minus\  | negative\  | マイナス | [負负] | 마이너스\ ? ) (?:\ ?[$€£¥₹]\ ?)? \Z""",
+    re.VERBOSE,
+)
+AFTER_ALGEBRA = re.compile(
+    r"(?:[√^+×_]|sqrt|frac|\}\{|\bnot|(?:π|pi|\b[a-z]) ?[-/]) ?[{($]?\Z"
+)  # "x - ", "2^"
+BEFORE_ALGEBRA = re.compile(
+    r"""(?:\ ?[-/<>]\ ?)?[abefijknoqrtuvwxyzBEKM](?![a-zA-Z]) | \ [xyz]\b  # 3x and 5k, but 5m is a length
+      | \ ?[-/*]?\ ?(?:[√π^+×_]|\\[a-mo-z]|sqrt|pi\b) | !\} | \.\\overline   # 2√3
+      | \ ?(?:[Mm]il(?:l?io|l?iar|l[oó]n|\b)|bn\b|тыс|млн|миллио|[兆割十])   # a scale that is not read""",
+    re.VERBOSE,
+)
+# What makes two numbers one answer, when it is all that stands between them.
+JOINT = re.compile(
+    r"""[:'’–(] | \  | ,\ -?                                     # 3:30, 5–7, 2 3, (3, 4)
+      | (?:\ [a-z]+)?\ (?:or|to|and|out\ of)\ \$?                 # 5 to 7, 5 dollars and 20 cents
+      | \ ?(?:h|hrs?|hours?|min|minutes?|feet|foot|ft|lbs?|pounds?|dollars?|years?|k?[gm]),?\ ?  # 3 lb 4 oz
+      | 分[の之] | 時間 | 小时 | 분의\ ? | 시간\ ?                      # 3分の2""",
+    re.VERBOSE,
+)
+NO_QUANTITY = re.compile(
+    r"""(?<=[a-z]) \^\{?[23]\}?      # the 2 of "m^2"
+      | (?<=[\ ck]m) [23]\b          # the 2 of "cm2"
+      | (?<=\d\ ) \d+- (?=[a-z]{2})  # the 45 of "4 45-minute lessons" """,
+    re.VERBOSE,
+)
+# What may stand between a marker and its number.
+LEAD = re.compile(
+    r"""(?: [\s*_`"'“「『【<\[({:=+≈~$€£¥₹–-]                        # markup, a currency or a sign
+          | (?:about|approximately|minus|negative|Rs\.?)\  | マイナス | [負负約约] | 마이너스
+          | [a-zA-Z]\ ?= )*                                        # "x = 5" """,
+    re.VERBOSE,
+)
+# What follows the first term of a sum, such as " apples + 3" or " =", but not " miles / 1 hour".
+SUM = re.compile(
+    r"[^\d=,.;]{0,20}?(?:[-+*×÷]|/(?! ?1 [a-z])|\bx\b|% of|\\times|\\cdot|\\div)[ $(]{0,3}\d|[ %]{0,2}="
+)
+SIMPLE = re.compile(r"\$? ?(0|[1-9]\d{0,20})(?:\.(\d\d?))?[ .*$]*", re.ASCII)  # "$18.50."
+
+
+MORE_CLAUSES = re.compile(r"(?: [a-z]+){2}.*[,.]\s", re.DOTALL)  # " bags hold 40 apples, "
+
+
+WITH_POINT = re.compile(r"(?:\d*|[1-9]\d?\d?(?:,\d\d\d)+|\d\d?(?:,\d\d)+,\d\d\d)(?:\.\d+)?")  # 1,200.5
+WITH_COMMA = re.compile(r"(?:\d+|[1-9]\d?\d?(?:\.\d\d\d)+)(?:,\d+)?")  # 1.200,5
+SHOWS_COMMA = re.compile(r"[ $€]\d+,\d\d?(?![\d,)\]])|\d\.\d\d\d[.,]\d")  # " 2,50" or "1.200,5"
+SHOWS_POINT = re.compile(r"\d\.(?:\d\d?|\d{4,})\b|\b0\.\d|\d,\d\d\d[.,]\d")  # "2.50" or "1,200.5"
+
+
+def plain_decimal(value: Fraction | int, places: int | None = None) -> str:
+    """To six places by default, or to six significant digits where that takes more."""
+    top, bottom = abs(value.numerator), value.denominator
+    if places is None:
+        places = 6
+        while 0 < top * 10**places < bottom * 10**5:
+            places += 1
+    whole, part = divmod(round(Fraction(top * 10**places, bottom)), 10**places)
+    return "-" * (value.numerator < 0) + f"{whole}.{part:0{places}}".rstrip("0").rstrip(".")
+
+
+def has_decimal_comma(reply: Reply, digits: str) -> bool:
+    """Whether the reply's working or its language shows that 2,5 is 2.5, and 1.350 is 1350."""
+    text = reply.text[-4000:]
+    if SHOWS_POINT.search(text):
+        return False
+    if len(SHOWS_COMMA.findall(text)) > 1 or not WITH_POINT.fullmatch(digits) and digits.count(".") > 0:
+        return True
+    if "," in digits and WITH_POINT.fullmatch(digits):  # 1,200: models write that in every language
+        return False
+    whole_sum = (
+        rf"(?<![\d.])\d+ ?[-+x×*] ?\d+[^=./\n]{{0,20}}= ?\$?{re.escape(digits)}"  # "900 + 450 = 1.350"
+    )
+    if "." in digits and (digits.endswith(".000") or re.search(whole_sum, text)):
+        return True
+    return any(word in text.lower() for word, language in ANSWER_WORDS.items() if language.has_decimal_comma)
+
+
+def digits_value(digits: str, reply: Reply) -> Fraction | None:
+    digits = digits.replace(" ", "")
+    if len(digits) > 150:
+        return None
+    if not digits.isdigit() and WITH_COMMA.fullmatch(digits) and has_decimal_comma(reply, digits):
+        return Fraction(digits.replace(".", "").replace(",", "."))
+    return Fraction(digits.replace(",", "")) if WITH_POINT.fullmatch(digits) else None
+
+
+def number_value(found: re.Match[str], reply: Reply) -> str | None:
+    """A match of NUMBER as a plain decimal, with its sign."""
+    is_negative = MINUS.search(found.string[max(0, found.start() - 16) : found.start()])
+    if found[0].isdigit() and len(found[0]) <= 150:
+        return str(-int(found[0]) if is_negative else int(found[0]))
+    if (value := digits_value(found["digits"], reply)) is None:
+        return None
+    if found["exponent"]:
+        value *= Fraction(10) ** int(found["exponent"])
+    if found["divisor"]:
+        if not (divisor := Fraction(found["divisor"])):
+            return None
+        value = value + int(found["part"]) / divisor if found["part"] else value / divisor
+    terms = [value]
+    if found["scales"] and found["scales"].strip() not in ASKED_SCALE.findall(reply.question):
+        for word in re.findall(rf"{SCALE}|\d+", found["scales"].replace(",", "")):
+            if word.isdigit():
+                terms.append(Fraction(word))
+            else:
+                terms[-1] *= SCALES[word.lower()]
+    if terms != sorted(terms, reverse=True):
+        return None
+    return plain_decimal(-sum(terms) if is_negative else sum(terms))
+
+
+class Amount(NamedTuple):
+    value: str | None  # None if it is only a part of something, as in 3:30 or 2√3
+    digits: str  # to tell whether it has been seen before
+    start: int
+    end: int
+
+
+def tidy(text: str) -> str:
+    return NO_QUANTITY.sub("", text.replace("**", ""))
+
+
+def amounts(text: str, reply: Reply) -> list[Amount]:
+    """The numbers of a short piece of a reply. This is the one place that asks whether a number is whole."""
+    numbers = list(NUMBER.finditer(text))
+    joints = [False, *(JOINT.fullmatch(text, a.end(), b.start()) for a, b in pairwise(numbers)), False]
+    found = []
+    for number, joined_before, joined_after in zip(numbers, joints, joints[1:], strict=False):
+        start, end = number.span()
+        in_algebra = AFTER_ALGEBRA.search(text[max(0, start - 16) : start]) or BEFORE_ALGEBRA.match(text, end)
+        value = None if joined_before or joined_after or in_algebra else number_value(number, reply)
+        found.append(Amount(value, bare_digits(number["digits"]), start, end))
+    return found
+
+
+def bare_digits(digits: str) -> str:
+    return digits.replace(",", "").replace(" ", "").removesuffix(".00")
+
+
+@functools.lru_cache(maxsize=4)
+def numbers_in(text: str) -> set[str]:
+    return {bare_digits(digits) for digits in re.findall(r"\d+(?:[.,]\d+)*", text)}
+
+
+def stated_number(statement: str, reply: Reply) -> str | None:
+    """The number that a statement opens with; or its result, if it is a sum."""
+    if simple := SIMPLE.fullmatch(statement):  # most are, and this spares them the rest
+        return f"{simple[1]}.{simple[2] or ''}".rstrip("0").rstrip(".")
+    text = tidy(statement)
+    lead = LEAD.match(text)
+    if not (lead and NUMBER.match(text, lead.end())):
+        return None
+    first, *others = amounts(text, reply)
+    if SUM.match(text, first.end):
+        _, equals, result = sentences(text)[0].rpartition("=")
+        return stated_number(result, reply) if equals else None
+    # "5 bags hold 40 apples, so each holds 8" is working, which only opens with a number of the question.
+    if others and MORE_CLAUSES.match(text, first.end, others[-1].start):
+        asked = numbers_in(respell(reply.question))
+        if first.digits in asked and others[-1].digits not in asked:
+            return closing_number(text, reply)
+    return first.value
+
+
+def last_result(text: str, reply: Reply) -> str | None:
+    _, equals, result = text.rpartition("=")
+    return stated_number(result[:80].partition("\n")[0], reply) if equals else None
+
+
+def end_of_digits(text: str) -> int:
+    return 1 + max(map(text.rfind, "0123456789"))
+
+
+def closing_number(text: str, reply: Reply) -> str | None:
+    """The answer of the last sentence that has a number: the one that is news, or the last sum's result."""
+    end = end_of_digits(text)
+    text = tidy(text[max(0, end - 2000, text.rfind("\n", 0, end)) : end + 20])
+    if not (end := end_of_digits(text)):
+        return None
+    sentence = last_sentence(text[:end]).rpartition("=")[2]
+    found = amounts(sentence + text[end : end + 20], reply)
+    if len(found) == 1:
+        return found[0].value
+    working = reply.text[-4000:].rpartition(sentence)[0] or text[: end - len(sentence)]
+    result = last_result(working + sentence, reply)
+    asked = numbers_in(respell(reply.question))
+    unasked = [amount for amount in found if amount.digits not in asked]
+    news = [amount for amount in unasked if amount.digits not in numbers_in(working)]
+    results = [amount for amount in found if result and amount.value == result]
+    return (news or results or unasked or found)[-1].value
+
+
+def revised_guess(guess: str, statement: Statement, reply: Reply) -> str:
+    """A number stated before any working gives way to another that the working ends on."""
+    working = reply.text[statement.end :][-4000:]
+    if reply.is_cut_off or not working.strip() or re.search("[0-9]", reply.text[: statement.start]):
+        return guess
+    results = {stated_number(result, reply) for result in re.findall(r"=([^=\n]{1,80})", working)}
+    closing = closing_number(working, reply)
+    is_declared = any(
+        closing_number(later.text, reply) == closing
+        for later in find_statements(working)
+        if working[: later.start].lower().endswith("final ")
+    )
+    is_new_result = closing in results and closing not in numbers_in(reply.question)
+    guess_stands = guess in results or guess in numbers_in(last_sentence(working))
+    return closing if closing and (is_declared or is_new_result) and not guess_stands else guess
+
+
+# ---- The stages together -------------------------------------------------------------
 
 
 class AnswerType(NamedTuple):
     ending: str  # what the built-in prompt asks for
-    stated: Callable[[str, str], str | None]  # reads what follows a marker such as "####"
-    closing: Callable[[str, str], str | None]  # reads a finished reply that has no marker
+    stated: Callable[[str, Reply], str | None]  # reads a statement that opens with its answer
+    closing: Callable[[str, Reply], str | None]  # reads prose that ends on its answer
     respell: Callable[[str], str] = respell
     is_phrase: bool = False  # so that a reply cut off in it may have been going to say more
     # For a type whose answers depend on one another: those of some completions of one problem.
     answers: Callable[[Run, Sequence[Request]], list[str | None]] | None = None
 
 
+NUMBERS = AnswerType("the final number", stated_number, closing_number)
+
+
 def answer_type_named(name: str) -> AnswerType:
-    if name == "number":
-        return AnswerType("the final number", stated_number, closing_number)
-    if name not in ADDONS.answer_types:
+    if name != "number" and name not in ADDONS.answer_types:
         raise missing_addons(f"the answer type {name}")
-    return ADDONS.answer_types[name]
+    return ADDONS.answer_types.get(name, NUMBERS)
 
 
 def extract_answer(
     text: str, answer_type: str = "number", finish: str | None = "stop", question: str = ""
 ) -> str | None:
     """The canonical answer of a completion, or None if it abstains."""
-    reader = answer_type_named(answer_type)
-    text = with_think_tags(text)
-    reply = before_new_question(text)
-    cut_off = finish == "length" and reply == text
-    reply = reply.rpartition("</think>")[2].partition("<think>")[0]
-    reply = without_step_numbers(reader.respell(reply))
-    if cut_off:
-        reply = reply[:-100] + UNFINISHED_END.sub("", reply[-100:])
-    statements = deque(STATEMENT.finditer(reply), maxlen=100)
-    for found in reversed(statements):
-        if cut_off and reader.is_phrase and not is_complete(found):
-            continue
-        if answer := reader.stated(found["boxed"] or found["rest"], question):
-            if answer_type == "number" and not cut_off and not re.search("[0-9]", reply[: found.start()]):
-                return revised_guess(answer, reply[found.end("rest") :], question)
-            return answer
-        if found["boxed"] or re.match(r"\W{0,9}[\d\\√π]", found["rest"]):
-            return None  # an answer that cannot be read, where the others are only words
-    if cut_off:
+    reader, (turn, is_cut_off) = answer_type_named(answer_type), final_turn(text, finish)
+    reply = Reply(without_step_numbers(reader.respell(turn)), question, is_cut_off)
+    in_words = []  # statements that do not open with an answer
+    for statement in find_statements(reply.text):
+        may_go_on = reply.is_cut_off and reader.is_phrase and statement.kind != "box"
+        if may_go_on and not SENTENCE_END.search(reply.text + " ", statement.end - len(statement.text)):
+            continue  # "New" may have been going to be "New York"
+        if answer := reader.stated(statement.text, reply):
+            return revised_guess(answer, statement, reply) if reader is NUMBERS else answer
+        if statement.kind == "box" or re.match(r"\W{0,9}[\d\\√π]", statement.text):
+            return None  # it gives an answer that cannot be read
+        in_words.append(statement)
+    if reply.is_cut_off:
         return None
-    if statements:  # what came before the last one is only working
-        last = statements[-1]
-        reply = reply[last.start() : None if last["final"] is None else last.end("rest")]
-    return reader.closing(reply, question)
+    for statement in in_words:
+        # What came before a statement is only working, and what comes after a final one is only comment.
+        end = statement.end if statement.kind == "final" else None
+        if answer := reader.closing(reply.text[statement.start : end], reply):
+            return answer
+        # "I hope this answer is helpful" states nothing, where "The answer is unknown" does.
+        if statement.kind != "phrase" or re.search(r"\d", statement.text) or NO_ANSWER.search(statement.text):
+            return None
+    return reader.closing(reply.text, reply)
 
 
 # ======================================================================================
@@ -720,7 +993,7 @@ def plain_problem(record: Record) -> Problem:
     match record.content:
         case {"question": str(question), "answer": str() | int() | float() as answer, **others}:
             number = PLAIN_NUMBER.fullmatch(str(answer).rpartition("####")[2].strip())
-            gold = stated_number(number[0], question) if number else None
+            gold = plain_decimal(Fraction(number[0].replace(",", ""))) if number else None
             if gold and question.strip() and others.keys() <= {"id"}:
                 return Problem(question.strip(), gold)
     raise record.error('expected only a "question" and a number as its "answer"')
@@ -782,7 +1055,7 @@ def question_label(settings: Settings) -> str:
 
 def opened_thinking(prompt: str) -> str:
     """Some prompts and templates open the thinking themselves, which the parser must know."""
-    return "<think>" if with_think_tags(prompt).rstrip().endswith("<think>") else ""
+    return "<think>" if OTHER_TOKEN.sub("", with_think_tags(prompt)).rstrip().endswith("<think>") else ""
 
 
 # ======================================================================================

@@ -7,6 +7,7 @@ from self_consistency_addons import (
     comparison,
     early_stopping,
     latex,
+    letters,
     plots,
     pools,
     problems,
@@ -27,7 +28,7 @@ def wave_batch() -> type[Batch]:
 
 ADDONS.fast_batch = wave_batch
 ADDONS.answer_types |= {
-    "choice": words.CHOICE,
+    "choice": letters.CHOICE,
     "yesno": words.YES_OR_NO,
     "text": words.TEXT,
     "math": latex.MATH,

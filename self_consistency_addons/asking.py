@@ -23,11 +23,11 @@ from self_consistency import (
     source_for,
 )
 from self_consistency_addons.problems import read_problems
-from self_consistency_addons.showing import Reply, Votes, format_completion, format_votes, inspect
+from self_consistency_addons.showing import ShownCompletion, Votes, format_completion, format_votes, inspect
 
 
 class Verdict(Votes):
-    path: Reply  # one that gave the winner
+    path: ShownCompletion  # one that gave the winner
 
 
 def ask(

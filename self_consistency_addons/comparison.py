@@ -47,7 +47,7 @@ from self_consistency import (
     vote,
     vote_sizes,
 )
-from self_consistency_addons.words import LETTERS
+from self_consistency_addons.letters import LETTERS
 
 
 class Difference(TypedDict):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections import deque
 from collections.abc import Sequence
 from decimal import Decimal
 
-from self_consistency import FROM_REPLIES, STATEMENT, Record, first_sentence, respell
+from self_consistency import FROM_REPLIES, Record, find_statements, respell, sentences
+from self_consistency_addons.letters import LETTERS, is_multiple_choice, listed_options
 from self_consistency_addons.units import quantity
-from self_consistency_addons.words import LETTERS, QUOTES, is_multiple_choice, listed_options, plain_text
+from self_consistency_addons.words import QUOTES, TRUTHS, plain_text
 
 LATEX = re.compile(r"\\[a-zA-Z]{2}|[\w)]\^")
 LONE_DIGIT = re.compile(r"(?<![A-Za-z\d])\d")  # as in "3 pm" or "~18", but not "H2O"
@@ -28,8 +28,8 @@ def gold_text(value: object) -> str:
         value = value[0]
     if not isinstance(value, str | int | float | Decimal):
         return ""
-    for found in deque(STATEMENT.finditer(str(value)), maxlen=1):
-        return found["boxed"][1:-1] if found["boxed"] else first_sentence(found["rest"]).strip()
+    if statement := next(find_statements(str(value)), None):
+        return statement.text if statement.kind == "box" else sentences(statement.text)[0].removesuffix("。")
     return str(value).strip()
 
 
@@ -75,7 +75,7 @@ def read_gold(text: str, answer_type: str, question: str = "", is_declared: bool
         bare = re.sub(r" [^\d]+$", "", text) if is_declared else text
         return quantity(text, question) or quantity(bare, question)
     if answer_type == "yesno":
-        return {"yes": "yes", "true": "yes", "no": "no", "false": "no"}.get(text.lower().strip(QUOTES + "."))
+        return TRUTHS.get(text.lower().strip(QUOTES + "."))
     if answer_type == "choice":
         letter = text.strip(QUOTES + "().").upper()
         return letter if letter in [*LETTERS[:10], *listed_options(question)] else None

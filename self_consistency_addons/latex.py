@@ -10,37 +10,54 @@ from self_consistency import (
     Analysis,
     AnswerType,
     Pools,
+    Reply,
     Request,
     Result,
     Run,
     clip,
     closing_number,
     counted,
-    first_sentence,
     last_sentence,
     literal,
     respell,
+    sentences,
 )
 from self_consistency_addons.formulas import Formula, read_formula, require_latex
 from self_consistency_addons.words import QUOTES
 
+OPENING = re.compile(r"^(?:\$+|\\[(\[]) ?")
+# Where a formula ends: at its closing delimiter, or where its sentence goes on in words.
+FORMULA_END = re.compile(
+    r"(?<!\\)\$|\\[)\]]|\*\*(?!\d)|, (?!and |or )[a-z]{2,} | (?:because|since|as|which|when|where|so) "
+)
+PROSE = re.compile(r"[A-Za-z]{2,} [A-Za-z]+ ")
+# $$x$$, \[x\], $x$ or \(x\).
+FORMULA = re.compile(
+    r"\$\$([^$]{1,400})\$\$|\\\[(.{1,400}?)\\\]|\$([^$\n]{1,200})\$|\\\((.{1,200}?)\\\)", re.DOTALL
+)
 
-def stated_math(statement: str, question: str) -> str | None:
-    """LaTeX as it was written. `one_spelling_each` finds the spellings of one expression."""
-    if statement.startswith("{"):  # a box
-        return " ".join(statement[1:-1].split()) or None
-    latex = re.sub(r"^(?:\$+|\\[(\[])", "", statement.strip(QUOTES))
-    latex = re.split(r"(?<!\\)\$|\\[)\]]|\*\*(?!\d)|</answer>", first_sentence(latex))[0]
-    is_prose = re.match(r"[A-Za-z]{2,} [A-Za-z]+ ", latex)
-    return None if is_prose else " ".join(latex.split()).rstrip(".") or None
+
+def whole_formula(latex: str) -> str | None:
+    """LaTeX as it was written, unless it breaks off."""
+    braces = re.sub(r"\\.", "", latex)
+    is_whole = braces.count("{") == braces.count("}") and re.search(r"[\w√]", latex)
+    return " ".join(latex.split()).rstrip(".") if is_whole else None
 
 
-def closing_math(text: str, question: str) -> str | None:
-    """The last formula of the last sentence, or else the last number."""
-    formulas = re.findall(r"\$([^$]{1,200})\$|\\\((.{1,200}?)\\\)", last_sentence(text)[-2000:])
-    if formulas:
-        return stated_math("".join(formulas[-1]), question)
-    return closing_number(respell(text), question)
+def stated_math(statement: str, reply: Reply) -> str | None:
+    if f"{{{statement}}}" in reply.text or statement not in reply.text:  # all of a box, or of several
+        return whole_formula(statement)
+    latex = FORMULA_END.split(sentences(OPENING.sub("", statement.strip(QUOTES)))[0])[0]
+    return None if PROSE.match(latex) else whole_formula(latex)
+
+
+def closing_math(text: str, reply: Reply) -> str | None:
+    """The last formula, if it reaches into the last sentence; or else the last number."""
+    ending = text.rstrip()[-2000:]
+    formulas = list(FORMULA.finditer(ending))
+    if formulas and formulas[-1].end() > len(ending) - len(last_sentence(ending)):
+        return whole_formula("".join(formulas[-1].groups("")))
+    return None if ending.endswith("}") else closing_number(respell(text), reply)
 
 
 def one_spelling_each(answers: Sequence[str | None], gold: str | None) -> list[str | None]:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from self_consistency import Record, respell
 from self_consistency_addons.golds import gold_text
+from self_consistency_addons.letters import LETTERS
 from self_consistency_addons.records import from_cell, require
-from self_consistency_addons.words import LETTERS, plain_text
+from self_consistency_addons.words import plain_text
 
 Choices = list[tuple[str, str]]  # the label and text of each; a label is the file's own, or else the letter
 

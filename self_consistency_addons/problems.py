@@ -16,9 +16,9 @@ from self_consistency_addons.golds import (
     read_gold,
     with_decimal_points,
 )
+from self_consistency_addons.letters import LETTERS, listed_options
 from self_consistency_addons.options import Choices, gold_letters, read_options
 from self_consistency_addons.records import field_names, from_cell, require
-from self_consistency_addons.words import LETTERS, listed_options
 
 STORY_FIELD = re.compile(
     r"(?i)\W*(?:body|context|passage|paragraph|story|premise|article|background|scenario|table|text|input)s?"

@@ -27,7 +27,7 @@ from self_consistency import (
 )
 
 
-class Reply(TypedDict):
+class ShownCompletion(TypedDict):
     sample: int | None
     answer: str | None
     text: str
@@ -45,8 +45,8 @@ class Votes(TypedDict):
     tie: bool
     votes: dict[str, int]
     abstained: int
-    greedy: Reply | None
-    completions: list[Reply]
+    greedy: ShownCompletion | None
+    completions: list[ShownCompletion]
 
 
 def inspect(run: Run, problem: int) -> Votes:
@@ -59,7 +59,7 @@ def inspect(run: Run, problem: int) -> Votes:
     for request, answer in zip(requests, run.answers(requests), strict=True):
         text, tokens, logprob, finish = run.completions[request]
         samples.append(
-            Reply(
+            ShownCompletion(
                 sample=request.sample, answer=answer, text=text, tokens=tokens, logprob=logprob, finish=finish
             )
         )
@@ -92,7 +92,7 @@ def format_votes(problem: Votes) -> str:
     return "\n".join(lines)
 
 
-def format_completion(completion: Reply) -> str:
+def format_completion(completion: ShownCompletion) -> str:
     name = "greedy" if completion["sample"] is None else f"sample {completion['sample']}"
     mark = ", CUT OFF" if completion["finish"] == "length" else ""
     return f"[{name}{mark}]\n" + textwrap.indent(completion["text"].strip().replace("\r\n", "\n"), "    ")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from self_consistency import NUMBER, respell, stated_number
+from self_consistency import NUMBER, Reply, respell, stated_number
 from self_consistency_addons.words import QUOTES
 
 MEASURES = """
@@ -30,8 +30,10 @@ def is_unit(words: str) -> bool:
 def quantity(text: str, question: str = "") -> str | None:
     """The number that a text is, if all the rest of it is a unit."""
     text = re.sub(r"^#+ ?|[.。]$", "", respell(text).strip(QUOTES))
-    if not (found := NUMBER.match(text)):
+    unsigned = re.sub(r"^(?:Rs\.? ?|[-+–$€£¥₹] ?){0,2}", "", text)
+    if not (found := NUMBER.match(unsigned)):
         return None
-    rest = text[found.end() :]
+    rest = unsigned[found.end() :]
     is_one_of_them = found[0] == "1" and re.search(rf"\b{re.escape(rest.strip(' ()'))}e?s\b", question)
-    return stated_number(text, question) if is_unit(rest) or is_one_of_them else None
+    # A reply that shows a decimal point, since a column's decimal commas have been replaced by now.
+    return stated_number(text, Reply("0.5", question)) if is_unit(rest) or is_one_of_them else None

@@ -6,15 +6,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from self_consistency import (
-    STATEMENT,
     AnswerType,
     Request,
     Result,
     Run,
     clip,
+    find_statements,
     literal,
     numbers_in,
     percent,
+    respell,
     table,
 )
 from self_consistency_addons.golds import read_gold
@@ -47,7 +48,9 @@ def untyped_answers(run: Run, requests: Sequence[Request]) -> list[str | None]:
     """A stated answer votes as what it is. The other replies are read as the commonest type."""
     stated = {}
     for request in requests:
-        if STATEMENT.search(run.completions[request].text) and (phrase := run.read(request, "phrase")):
+        if any(find_statements(respell(run.completions[request].text))) and (
+            phrase := run.read(request, "phrase")
+        ):
             stated[request] = typed(phrase, run.problems[request.problem].question)
     types = Counter[str | None](kind for kind, _ in stated.values())
     types = types or Counter(closing_type(run, request) for request in requests)

@@ -63,3 +63,12 @@ def test_the_worked_examples_state_their_own_results():
         sums = re.findall(r"([\d.]+ [-+*/] [\d.]+) = (\d+)", example)
         assert all(eval(left) == int(right) for left, right in sums)
         assert sc.extract_answer(example) == sums[-1][1]
+
+
+def test_each_principle_of_reading_gives_its_result():
+    examples = re.findall(
+        r"(?m)^\| [^|]+ \| `(.+)` \| (\d+|nothing) \|$", (ROOT / "docs/method.md").read_text()
+    )
+    assert len(examples) == 15
+    for reply, votes in examples:
+        assert (sc.extract_answer(reply.replace("⏎", "\n")) or "nothing") == votes

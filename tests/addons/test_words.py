@@ -90,3 +90,45 @@ def test_a_megabyte_of_one_thing_parses(unit, answer_type, answer):
     flood = unit * (10**6 // len(unit))
     assert sc.extract_answer(f"{flood}\n\n#### {answer}", answer_type) == answer
     assert sc.extract_answer(flood, answer_type) != answer
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        ("The answer is aa.", "C"),
+        ("The answer is Aa.", "B"),
+        ("The answer is E. coli.", "D"),
+        ("Answer: it is not B", None),
+        ("Answer: I would go with B.", "B"),
+        ("Answer: it is either A or B.", None),
+        ("Option A is wrong.", None),
+        ("So my pick is\n\n**(C) aa**", "C"),
+        ("正解は「B」です。", "B"),
+        ("答えはAまたはBです。", None),
+        ("所以选B。", "B"),
+        ("#### E", None),
+    ],
+)
+def test_a_choice_is_one_option_of_the_question(text, expected):
+    assert (
+        sc.extract_answer(text, "choice", question="Which?\n(A) AA\n(B) Aa\n(C) aa\n(D) E. coli") == expected
+    )
+
+
+@pytest.mark.parametrize(
+    "answer_type, text, expected",
+    [
+        ("yesno", "The answer is no one knows.", None),
+        ("yesno", "It could be yes, or no.", None),
+        ("yesno", "#### Yes it is", "yes"),
+        ("text", "The answer is ] >", "] >"),
+        ("text", "<answer>Oslo</answer>", "oslo"),
+        ("math", r"The roots are \boxed{3} and \boxed{5}.", "3, 5"),
+        ("math", "It is\n$$\n(4, 9)\n$$", "(4, 9)"),
+        ("math", "The answer is $x+1$, so we are done.", "x+1"),
+        ("math", "The answer is 6 since both agree.", "6"),
+        ("math", "So\n\\begin{align*}\nx &= (4, 9)\n\\end{align*}", None),
+    ],
+)
+def test_other_replies_of_the_same_kinds(answer_type, text, expected):
+    assert sc.extract_answer(text, answer_type) == expected

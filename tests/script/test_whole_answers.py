@@ -54,6 +54,9 @@ def test_kinds_of_misreading(case):
         ("5 miles", "5"),
         ("5 milliamps", "5"),
         ("60 in 3 days", "60"),
+        ("60 within 3 days", "60"),
+        ("- $ 12.50", "-12.5"),
+        ("7 100-page books", "7"),
         ("12 boxes of 6 eggs", "12"),
         ("17% of 300 is 0.17 * 300 = 51", "51"),
         *[(stated, None) for kind in UNREADABLE.values() for stated in kind],
@@ -99,3 +102,39 @@ def test_drafts_never_vote(opens, closes):
     assert sc.before_new_question(opens + draft) == opens + draft
     assert sc.opened_thinking("assistant\n" + opens) == "<think>"
     assert sc.opened_thinking(f"assistant\n{opens}{closes}") == ""
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        ("12 - 19 = -7 kg.", "-7"),
+        ("50 / 8 = 6.25\nSince 6.25 is not whole, she needs 7 crates.", "7"),
+        ("8 x 2 = 16\nShe has 16. Let me know if my answer is clear.", "16"),
+        ("8 x 2 = 16\nI hope the answer is useful, and that it answers the question.", "16"),
+        ("8 x 2 = 16\nThe answer is unclear.", None),
+        ("8 x 2 = 16\n答えは不明です。", None),
+        ("8 x 2 = 16\nAntwort: Keine Lösung.", None),
+        ("8 x 2 = 16\nLa réponse est 16 pommes pour 3 enfants.", "16"),
+        ("8 x 2 = 16\n答えは【16】個です。", "16"),
+        ("8 x 2 = 16\n答えは、マイナス16です。", "-16"),
+        ("8 x 2 = 16\n答案为：16。", "16"),
+        ("答えは7です。\n\n質問：9 - 4は？\n答えは5です。", "7"),
+        ("700 + 800 = 1.500\nEs sind 1.500 Kisten.", "1500"),
+        ("25 / 8 = 3.125\n#### 3.125", "3.125"),
+        ("1.125 + 2.250 = 3.375\n#### 3.375", "3.375"),
+        ("2,5 x 450 = 1.125\n0,5 mehr.\n#### 1.125", "1125"),
+        ("600 x 2 = 1,200\nAntwort: 1,200", "1200"),
+        ("9 / 8 = 1,125 und 2,5 + 0,5 = 3\n#### 1,125", "1.125"),
+        (r"So \boxed 42 in all 3 rooms.", "42"),
+        (r"So \boxed{3} or \boxed{4}.", None),
+        (r"So \boxed{3}, \boxed{3}.", "3"),
+        ("<|im_start|>assistant\n#### 4<|im_end|>", "4"),
+        ("#### 4<|eot_id|><|start_header_id|>user<|end_header_id|>\n#### 5", "4"),
+        ("#### 4</s>[INST] And? [/INST] #### 5", "4"),
+        ("analysisThe answer is 30. But wait", None),
+        ("#### 9\nHalf of 24 is 12.\nThe final answer is that she has 12 hens.", "12"),
+        ("The final answer is $-15.", "-15"),
+    ],
+)
+def test_other_replies_of_the_same_kinds(text, expected):
+    assert sc.extract_answer(text) == expected
