@@ -340,6 +340,9 @@ def winners(answers: Sequence[str | None]) -> list[str]:
 # ---- The wait for one question -------------------------------------------------------
 
 
+MOST_NOISE = 0.2  # in timings that are used
+
+
 class Timings(NamedTuple):
     """What one question costs on a device, in seconds."""
 
@@ -347,13 +350,20 @@ class Timings(NamedTuple):
     prefill: float
     rows: list[int]
     step: list[float]  # for each number of rows
+    noise: float = 0.0  # how far a repeat was from those times, as a share of them
+
+
+def shortfall(step: Sequence[float]) -> float:
+    """The most by which a step with more rows seemed quicker than one with fewer, as a share."""
+    return float((np.maximum.accumulate(step) / step).max()) - 1
 
 
 def expected_waits(lengths: Floats, timings: Timings) -> dict[int, float]:
     """For each N, the mean seconds until all of N samples have ended, from [problems, pool] lengths."""
     ranked = np.sort(lengths, axis=1).mean(axis=0)[::-1]  # the mean length of the k-th longest sample
     rows = np.arange(len(ranked) + 1)
-    step = np.interp(rows, [0, *timings.rows], [0, *timings.step]) * np.maximum(1, rows / timings.rows[-1])
+    timed = np.maximum.accumulate([0, *timings.step])  # more rows are never quicker
+    step = np.interp(rows, [0, *timings.rows], timed) * np.maximum(1, rows / timings.rows[-1])
     waits = {}
     for n in range(len(ranked), 0, -1):
         # The k-th longest sample adds a k-th row to the batch for as long as it lasts.
@@ -1271,8 +1281,11 @@ def add_plan_details(run: Run, line: Json) -> None:
         run.answer_type = line["answer_type"]
     if timings := line.get("timings"):
         rows, steps = np.array([timings["rows"], timings["step"]], float)
-        prefill = float(timings["prefill"])
-        run.timings = Timings(str(timings["device"]), prefill, rows.astype(int).tolist(), steps.tolist())
+        device, prefill = str(timings["device"]), float(timings["prefill"])
+        # Timings that do not say how noisy they were are used only if they look right.
+        noise = float(timings.get("noise", math.inf if shortfall(steps) > 0.05 else 0))
+        if noise <= MOST_NOISE:
+            run.timings = Timings(device, prefill, rows.astype(int).tolist(), steps.tolist(), noise)
 
 
 def read_cache(name: str, records: Sequence[Record]) -> Run:
@@ -1998,6 +2011,8 @@ def format_report(result: Result) -> str:
 
 Finished = Iterator[tuple[Request, Completion]]
 Tick = Callable[[int], object]  # is told how many tokens have been drawn since the last call
+# Sees each completion as soon as it ends, before any check, and says whether that is enough of them.
+Until = Callable[[Request, Completion], bool]
 
 
 class Engine(Protocol):
@@ -2018,7 +2033,7 @@ class Engine(Protocol):
     def doubt_about(self, run: Run) -> str | None:
         """Why a run whose identity is incomplete may not have been drawn as this would draw it."""
 
-    def generate(self, queue: deque[Request], tick: Tick) -> Finished:
+    def generate(self, queue: deque[Request], tick: Tick, until: Until | None = None) -> Finished:
         """Drain the queue, which the caller may add to between completions."""
 
 
@@ -2050,6 +2065,9 @@ def end_at_new_question(completion: Completion, settings: Settings) -> Completio
 
 
 # ---- Loading a model -----------------------------------------------------------------
+
+
+END_OF_TEXT = "<|endoftext|>"
 
 
 @functools.cache
@@ -2093,6 +2111,8 @@ def load_model(settings: Settings) -> tuple[Any, Any, float]:
             "Check the name and your network connection, or give --model a local folder."
         ) from error
     model, tokenizer, config = loaded
+    if END_OF_TEXT in tokenizer.get_added_vocab():  # a conversion may list only the end of a chat turn
+        tokenizer.add_eos_token(END_OF_TEXT)
     if mx.default_device() == mx.cpu:  # only float32 products go through BLAS
         model = dequantize_model(model)
         model.set_dtype(mx.float32)
@@ -2145,7 +2165,7 @@ def fused(function: Callable[..., mx.array]) -> Callable[..., mx.array]:
 
 
 def exp_below(values: mx.array, peak: mx.array) -> mx.array:
-    return math.e ** (values.astype(mx.float32) - peak)  # on a CPU, power is three times as fast as exp
+    return math.e ** (values.astype(mx.float32) - peak)  # a CPU computes a power three times as fast as exp
 
 
 def in_blocks(values: mx.array) -> mx.array:
@@ -2339,20 +2359,32 @@ def plan_memory(model: Any, longest_row: int, leave_room: bool) -> Memory:
 # ---- The batch -----------------------------------------------------------------------
 
 PREFILL_CHUNK = 512
+LONGEST_UNFUSED = 8  # tokens in a pass that may miss Metal's fused attention, and so lose precision
 MLX_LM_GROWTH = 256  # tokens by which mlx-lm's caches grow
 
 
-@dataclass
+def passes(tokens: int, size: int) -> Iterator[slice]:
+    """The parts in which a model reads some tokens. A short one is read a token at a time."""
+    for start in range(0, tokens, size):
+        if tokens - start > LONGEST_UNFUSED:
+            yield slice(start, start + size)
+        else:
+            yield from (slice(index, index + 1) for index in range(start, min(start + size, tokens)))
+
+
+@dataclass(eq=False)
 class Row:
     """A completion in progress."""
 
     request: Request
     stream: np.random.Generator | None
     prompt: list[int]
-    steps_left: int
+    limit: int  # on its tokens
+    steps: int = 0  # that have been queued for it, which run ahead of its tokens
+    place: int = 0  # in the batch, when it joined
     tokens: list[int] = field(default_factory=list)
-    logprob: float = 0.0
-    done: bool = False
+    logprobs: list[float] = field(default_factory=list)
+    completion: Completion | None = None  # once it has ended
 
 
 class Batch:
@@ -2380,8 +2412,8 @@ class Batch:
         from mlx_lm.models.cache import make_prompt_cache
 
         caches = copy.deepcopy(caches) if caches else make_prompt_cache(self.model)
-        for start in range(0, len(tokens), PREFILL_CHUNK):
-            self.call(mx.array([tokens[start : start + PREFILL_CHUNK]]), caches)
+        for part in passes(len(tokens), PREFILL_CHUNK):
+            self.call(mx.array([tokens[part]]), caches)
             mx.async_eval([layer.state for layer in caches])
         return caches
 
@@ -2393,6 +2425,8 @@ class Batch:
         self.caches = self.caches or newcomers
         last_tokens = mx.array([(row.tokens or row.prompt)[-1] for row in rows])
         self.inputs = mx.concatenate([self.inputs, last_tokens])
+        for place, row in enumerate(rows, len(self.rows)):
+            row.place = place
         self.rows = self.rows + rows  # a new list: the running step still holds the old one
 
     def keep(self, indices: list[int]) -> None:
@@ -2413,7 +2447,7 @@ class Batch:
         # A cache's counters must be evaluated too, or their graph grows without end.
         mx.async_eval(drawn, [layer.state for layer in self.caches])
         for row in self.rows:
-            row.steps_left -= 1
+            row.steps += 1
         return drawn
 
 
@@ -2446,13 +2480,13 @@ class Scheduler:
     def retire(self) -> None:
         """Ended rows leave a few at a time, since a batch that keeps its shape reuses its buffers."""
         rows = self.batch.rows
-        going = [index for index, row in enumerate(rows) if row.steps_left and not row.done]
+        going = [index for index, row in enumerate(rows) if row.steps < row.limit and not row.completion]
         ended = len(rows) - len(going)
-        if ended >= max(1, len(rows) // 16) or not all(row.steps_left for row in rows):
+        if ended >= max(1, len(rows) // 16) or any(row.steps == row.limit for row in rows):
             self.batch.keep(going)
             # After a pause the batch grows back slowly, so that it is not soon crowded again.
             self.size = min(self.decoder.batch_size, self.size + ended / 8)
-        self.paused = [row for row in self.paused if not row.done]
+        self.paused = [row for row in self.paused if not row.completion]
 
     def admit(self, queue: deque[Request]) -> None:
         while (self.paused or queue) and (room := int(self.size) - len(self.batch.rows)):
@@ -2479,38 +2513,116 @@ class Scheduler:
             self.size = len(self.batch.rows)
 
 
+# ---- Checking against plain mlx-lm ---------------------------------------------------
+
+SCORE_CHUNK = 64  # tokens whose logits are held at once
+# How far rounding moves a log-probability, by the precision of the activations.
+ROUNDING = {"float32": 0.001, "float16": 0.03, "bfloat16": 0.2}
+# The made-up rows of the rehearsal: for each prompt its length, and how many tokens each sample draws.
+REHEARSAL = {20: (3, 9, 5, 9), 11: (9, 4, 9), 27: (7,), 10: (9,), 24: (9,), 12: (6,), 19: (8, 3, 5)}
+
+
+def score(plain: Batch, prompt: list[int], tokens: list[int], chunk: int = SCORE_CHUNK) -> Floats:
+    """Each token's log-probability, by unpatched mlx-lm on a single row."""
+    caches, inputs, scores = plain.prefill(prompt[:-1]), [prompt[-1], *tokens[:-1]], []
+    for part in passes(len(tokens), chunk):
+        logits = plain.call(mx.array([inputs[part]]), caches)[0].astype(mx.float32)
+        logits -= logits.max(axis=1, keepdims=True)
+        totals = in_blocks(mx.exp(logits)).sum(axis=2).sum(axis=1)
+        chosen = pick(logits, mx.array(tokens[part])[:, None])[:, 0] - mx.log(totals)
+        scores.append(np.array(chosen, float))
+    return np.concatenate(scores)
+
+
+def worst_error(errors: Floats) -> float:
+    """The root mean square of the worst 16 in a row, so that a long row hides no fault near its end."""
+    window = min(16, len(errors))
+    return float(np.convolve(errors**2, np.full(window, 1 / window), "valid").max() ** 0.5)
+
+
+def rows_agree(plain: Batch, rows: Iterable[Row]) -> bool:
+    """Whether the log-probabilities that these rows got in a batch are those of plain mlx-lm."""
+    precision = str(plain.call(mx.zeros((1, 1), mx.int32), plain.prefill([])).dtype).rpartition(".")[2]
+    allowed = ROUNDING[precision]
+    for row in rows:
+        expected = score(plain, row.prompt, row.tokens)
+        if not (error := worst_error(np.array(row.logprobs) - expected)) <= allowed:
+            # Some models and devices magnify rounding, which mlx-lm's own single steps then show too.
+            allowed = max(allowed, 4 * worst_error(score(plain, row.prompt, row.tokens, chunk=1) - expected))
+            if not error <= allowed:
+                return False
+    return True
+
+
+@contextmanager
+def float32_activations(model: Any, spare_bytes: int) -> Iterator[None]:
+    """In 16 bits, rounding would hide a small fault. The norms' weights set the precision after them."""
+    from mlx.utils import tree_map
+
+    def widened(weight: mx.array) -> mx.array:
+        return (
+            weight.astype(mx.float32)
+            if weight.ndim == 1 and mx.issubdtype(weight.dtype, mx.floating)
+            else weight
+        )
+
+    original = model.parameters()
+    if (
+        4 * max(weight.nbytes for weight in parameters_of(model)) < spare_bytes
+    ):  # each is widened as it is used
+        model.update(tree_map(widened, original))
+    try:
+        yield
+    finally:
+        model.update(original)
+
+
+# ---- Timing one question -------------------------------------------------------------
+
+
+def seconds_for(work: Callable[[], object], most: int) -> float:
+    """The mean over a tenth of a second, or over one call if that is longer."""
+    mx.synchronize()
+    started, calls = time.perf_counter(), 0
+    while not calls or (calls < most and time.perf_counter() - started < 0.1):
+        work()
+        calls += 1
+    mx.synchronize()
+    return (time.perf_counter() - started) / calls
+
+
+def time_question(decoder: Decoder, samples: int) -> Timings:
+    """Time a middling prompt, and steps a third of the way into a usual completion.
+
+    A busy machine only ever adds time, so each figure is the least of several rounds. They go on
+    until every least time has been met twice.
+    """
+    prompt, reader = sorted(decoder.prompts, key=len)[len(decoder.prompts) // 2], decoder.new_batch()
+    filler = islice(cycle(prompt), min(decoder.settings.max_tokens, USUAL_LENGTH) // 3)
+    prefill = min(seconds_for(lambda: reader.prefill(prompt[:-1]), most=1) for _ in range(3))
+    caches, most = reader.prefill([*prompt[:-1], *filler]), min(samples, decoder.first_size)
+    counts = [rows for rows in (1, 2, 4, 8, 16, 32, 64) if rows < most] + [most]
+
+    def time_step(rows: int) -> float:
+        batch = decoder.new_batch()
+        batch.join([decoder.new_row(Request(0, sample)) for sample in range(rows)], caches)
+        batch.step()  # which also allocates
+        return seconds_for(batch.step, most=8)
+
+    rounds, noise = [[time_step(rows) for rows in counts] for _ in range(2)], math.inf
+    while noise > MOST_NOISE / 2 and len(rounds) < 8:
+        rounds.append([time_step(rows) for rows in counts])
+        least, next_least = np.sort(rounds, axis=0)[:2]
+        noise = max(float((next_least / least).max()) - 1, shortfall(least.tolist()))
+    if noise > MOST_NOISE:
+        tell("warning: the machine is too busy to time. For the Cost table's waits, run again with --retime.")
+    return Timings(decoder.device, round(prefill, 6), counts, least.round(6).tolist(), round(noise, 3))
+
+
 # ---- The MLX decoder -----------------------------------------------------------------
 
+
 COLON = re.compile("[:：]")
-SCORE_CHUNK = 64  # tokens whose logits are held at once
-
-
-def relative_error(logits: mx.array, expected: mx.array) -> mx.array:
-    expected = expected.astype(mx.float32)
-    return ((logits - expected).std(axis=1) / expected.std(axis=1)).max()
-
-
-def batch_agrees(batch: Batch, prompt: list[int]) -> bool:
-    """Whether a few steps, of rows that join, are padded and leave, match one plain pass of the model."""
-    model, tokens = batch.model, list(islice(cycle(prompt), 24))
-    expected = model(mx.array([tokens]))[0]  # [tokens, vocabulary]
-    # No model has 11 heads, so nothing broadcasts by luck over these 11 rows.
-    for length, rows in ((20, 2), (7, 2), (19, 1), (4, 1), (17, 1), (3, 1), (12, 3)):
-        row = Row(Request(0, None), None, tokens[:length], steps_left=0)
-        batch.join([row] * rows, batch.prefill(tokens[: length - 1]))
-    error = mx.array(0.0)
-    for step in range(3):
-        positions = mx.array([len(row.prompt) - 1 + step for row in batch.rows])
-        batch.inputs = mx.array(tokens)[positions]
-        error = mx.maximum(error, relative_error(batch.forward(), expected[positions]))
-        batch.keep(list(range(len(batch.rows) - 1)))
-    # A GPU may multiply float32 at the precision of float16.
-    if error <= 16 * max(mx.finfo(expected.dtype).eps, mx.finfo(mx.float16).eps):
-        return True
-    # Some models magnify rounding, which mlx-lm's own steps for a single row then show too.
-    caches = batch.prefill(tokens[:6])
-    alone = mx.concatenate([model(mx.array([[token]]), cache=caches)[0] for token in tokens[6:]])
-    return bool(error <= 3 * relative_error(alone, expected[6:]))
 
 
 class Decoder:
@@ -2528,12 +2640,15 @@ class Decoder:
         self.prompts = [encode_prompt(self.tokenizer, prompt, settings, date) for prompt in prompts]
         self.check_prompts(context)
         self.device = str(mx.device_info().get("device_name", mx.default_device()))
-        self.draw = Draw(settings)
+        self.draw, self.limits = Draw(settings), dict[Request, int]()
+        self.plain = Batch(self.model, self.draw)
         self.size_batch(runtime.batch_size)
         mx.set_cache_limit(SPARE_BUFFERS)
         read_weights(self.model)
         self.batch_type = ADDONS.fast_batch() if ADDONS.fast_batch else Batch
-        self.check_batching()
+        self.trusted_length = 0  # of the longest row that has been checked
+        while not self.passes_rehearsal():
+            self.fall_back()
 
     def unbatchable(self) -> UserError:
         return UserError(f"mlx-lm cannot batch {self.settings.model}: serve it, and use --base-url")
@@ -2559,39 +2674,53 @@ class Decoder:
         self.batch_size = wanted or min(128, fitting // 32 * 32 or fitting)
         self.first_size = min(self.batch_size, fitting)
 
-    def check_batching(self) -> None:
-        """Use the fastest way that agrees with plain mlx-lm, on this model and this device."""
+    def passes_rehearsal(self) -> bool:
+        """Run a few short rows, all different, through the real scheduler, and check every one."""
+        stage, longest = copy.copy(self), max(self.prompts, key=len)
+        opening = list(islice(cycle(longest), 9))
+        stage.prompts = [[*opening, *islice(cycle(longest), n, 2 * n - len(opening))] for n in REHEARSAL]
+        stage.limits = {
+            Request(problem, sample): limit
+            for problem, limits in enumerate(REHEARSAL.values())
+            for sample, limit in enumerate(limits)
+        }
+        stage.draw = Draw(
+            Settings(temperature=3, top_p=1)
+        )  # so hot that the samples of a prompt part at once
+        # No model has 11 heads, so nothing broadcasts by luck over 11 rows.
+        stage.batch_size = stage.first_size = min(11, self.first_size)
+        try:
+            with float32_activations(self.model, self.memory.spare):
+                steps = stage.steps(Scheduler(stage), deque(stage.limits), lambda _: None)
+                return rows_agree(self.plain, [row for ended in steps for row in ended])
+        except Exception as error:  # a model that computes attention its own way fails in its own way
+            if self.batch_type is not Batch:
+                return False
+            if isinstance(error, ValueError | TypeError | AttributeError):
+                raise self.unbatchable() from error
+            raise
+
+    def fall_back(self) -> None:
         if self.batch_type is not Batch:
-            with suppress(Exception):  # a model that computes attention its own way fails in its own way
-                if batch_agrees(self.new_batch(), self.prompts[0]):
-                    return
             tell("The fast path does not match plain mlx-lm here, so this run uses mlx-lm's caches.")
             self.batch_type = Batch
-        try:
-            agrees = batch_agrees(self.new_batch(), self.prompts[0])
-        except (ValueError, TypeError, AttributeError) as error:
-            raise self.unbatchable() from error
-        if not agrees:
+        elif self.batch_size > 1:
             tell("A batch does not match plain mlx-lm here, so this run draws one completion at a time.")
             self.batch_size = self.first_size = 1
+        else:
+            raise UserError(
+                "the decoder does not match plain mlx-lm here: serve the model, and use --base-url"
+            )
+        self.trusted_length = 0
 
     def new_batch(self) -> Batch:
         return self.batch_type(self.model, self.draw)
 
     def new_row(self, request: Request) -> Row:
         stream = None if request.sample is None else request.random(self.settings.seed)
-        return Row(request, stream, self.prompts[request.problem], self.settings.max_tokens)
-
-    def score(self, prompt: list[int], tokens: list[int]) -> Floats:
-        """Each token's log-probability, by plain mlx-lm on a single row."""
-        plain = Batch(self.model, self.draw)
-        caches, inputs, scores = plain.prefill(prompt[:-1]), [prompt[-1], *tokens[:-1]], []
-        for start in range(0, len(tokens), SCORE_CHUNK):
-            part = slice(start, start + SCORE_CHUNK)
-            logits = plain.call(mx.array([inputs[part]]), caches)[0].astype(mx.float32)
-            chosen = pick(logits, mx.array(tokens[part])[:, None])[:, 0] - mx.logsumexp(logits, axis=1)
-            scores.append(np.array(chosen, float))
-        return np.concatenate(scores)
+        return Row(
+            request, stream, self.prompts[request.problem], self.limits.get(request, self.settings.max_tokens)
+        )
 
     def tokens_of(self, completion: Completion, prompt: list[int]) -> list[list[int]]:
         """The ways that a stored text may have been drawn: it lacks the tokens that ended it."""
@@ -2615,7 +2744,7 @@ class Decoder:
         ):  # greedy first
             prompt, stored = self.prompts[request.problem], run.completions[request]
             if len(errors) < 5 and stored.logprob is not None and (ways := self.tokens_of(stored, prompt)):
-                error = min(abs(self.score(prompt, tokens).sum() - stored.logprob) for tokens in ways)
+                error = min(abs(score(self.plain, prompt, tokens).sum() - stored.logprob) for tokens in ways)
                 errors.append(error / len(ways[0]) ** 0.5)
         if not errors:
             return "it does not record all of its model's weights, and has no completion to test them on"
@@ -2630,77 +2759,86 @@ class Decoder:
             "versions": versions("mlx", "mlx-lm", "transformers"),
             "device": self.device,
             "batch_size": self.batch_size,
-            "timings": self.timings(samples)._asdict(),
+            "timings": time_question(self, samples)._asdict(),
         }
 
-    def timings(self, samples: int) -> Timings:
-        """Time a middling prompt, and steps a third of the way into a usual completion."""
-        prompt = sorted(self.prompts, key=len)[len(self.prompts) // 2]
-        mx.synchronize()
-        started = time.perf_counter()
-        caches = self.new_batch().prefill(prompt[:-1])
-        mx.synchronize()
-        prefill_seconds = time.perf_counter() - started
-        filler = islice(cycle(prompt), min(self.settings.max_tokens, USUAL_LENGTH) // 3)
-        caches = self.new_batch().prefill(list(filler), caches)
-        most = min(samples, self.first_size)
-        counts = [rows for rows in (1, 2, 4, 8, 16, 32, 64) if rows < most] + [most]
-        steps = [self.time_step(caches, rows) for rows in counts]
-        return Timings(self.device, round(prefill_seconds, 6), counts, steps)
-
-    def time_step(self, prefilled: list[Any], rows: int) -> float:
-        batch = self.new_batch()
-        batch.join([self.new_row(Request(0, sample)) for sample in range(rows)], prefilled)
-        mx.eval(batch.step())  # which also allocates
-        started, steps = time.perf_counter(), 0
-        while steps < 4 or (steps < 24 and time.perf_counter() - started < 0.25):
-            batch.step()
-            steps += 1
-        mx.synchronize()
-        return round((time.perf_counter() - started) / steps, 6)
-
-    def advance(self, row: Row, token: int, logprob: float) -> Completion | None:
-        """Add a token to a row, and give its completion if that ends it."""
+    def advance(self, row: Row, token: int, logprob: float) -> None:
+        """Add a token to a row, and set its completion if that ends it."""
         if math.isnan(logprob):
             raise UserError(
                 "the model gave NaN logits: its weights are damaged or overflow their precision. "
                 "Try another conversion of the model"
             )
         row.tokens.append(token)
-        row.logprob += logprob
+        row.logprobs.append(logprob)
         ended = token in self.tokenizer.eos_token_ids
-        full = len(row.tokens) == self.settings.max_tokens
+        full = len(row.tokens) == row.limit
         # Every label of a new question ends in a colon, which spares decoding at most steps.
         if not (ended or full or (self.settings.raw and COLON.search(self.tokenizer.decode([token])))):
-            return None
+            return
         text = opened_thinking(self.tokenizer.decode(row.prompt[-16:]))
         text += self.tokenizer.decode(row.tokens[:-1] if ended else row.tokens)
-        completion = Completion(text, len(row.tokens), round(row.logprob, 4), "stop" if ended else "length")
+        completion = Completion(
+            text, len(row.tokens), round(sum(row.logprobs), 4), "stop" if ended else "length"
+        )
         if self.settings.raw:
             completion = end_at_new_question(completion, self.settings)
-        row.done = full or completion.finish == "stop"
-        return completion if row.done else None
+        if full or completion.finish == "stop":
+            row.completion = completion
 
-    def collect(self, rows: list[Row], drawn: mx.array, tick: Tick) -> Finished:
-        """Wait for a step, and give a token to each of its rows that had not already ended."""
+    def collect(self, rows: list[Row], drawn: mx.array, tick: Tick) -> list[Row]:
+        """Wait for a step, and give a token to each of its rows that is going. Returns those that end."""
         tokens, logprobs = cast(list[list[float]], drawn.tolist())
-        tick(sum(not row.done for row in rows))
-        for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
-            if not row.done and (completion := self.advance(row, int(token), logprob)):
-                yield row.request, completion
+        going = [entry for entry in zip(rows, tokens, logprobs, strict=True) if not entry[0].completion]
+        tick(len(going))
+        for row, token, logprob in going:
+            self.advance(row, int(token), logprob)
+        return [row for row, _, _ in going if row.completion]
 
-    def generate(self, queue: deque[Request], tick: Tick) -> Finished:
-        """Each step is queued before the one before it is read, so the device never waits for Python."""
-        scheduler = Scheduler(self)
+    def steps(self, scheduler: Scheduler, queue: deque[Request], tick: Tick) -> Iterator[list[Row]]:
+        """The rows that end at each step. The next is queued before one is read, to keep the device busy."""
         batch, running = scheduler.batch, None
         while queue or running or scheduler.paused:
             scheduler.retire()
             scheduler.admit(queue)
             scheduler.make_room()
             queued = (batch.rows, batch.step()) if batch.rows else None
-            if running:
-                yield from self.collect(*running, tick)
+            yield self.collect(*running, tick) if running else []
             running = queued
+
+    def is_sound(self, rows: list[Row]) -> bool:
+        """Check the longest row there is. The first time, check a few from all over the batch too."""
+        rows = [row for row in rows if row.tokens]
+        chosen = [max(rows, key=lambda row: len(row.tokens))]
+        if not self.trusted_length:
+            rows.sort(key=lambda row: row.place)
+            chosen += [rows[len(rows) // 2], rows[-1]]
+        self.trusted_length = len(chosen[0].tokens)
+        return rows_agree(self.plain, dict.fromkeys(chosen))
+
+    def generate(self, queue: deque[Request], tick: Tick, until: Until | None = None) -> Finished:
+        """A completion is held until a row at least as long has been checked; if that fails, it is redrawn."""
+        scheduler, held, waited = Scheduler(self), dict[Row, Completion](), 0
+        for rows in self.steps(scheduler, queue, tick):
+            ended = {row: row.completion for row in rows if row.completion}
+            held |= ended
+            going = [row for row in (*scheduler.batch.rows, *scheduler.paused) if not row.completion]
+            is_enough = until and any([until(row.request, ended[row]) for row in ended])
+            is_last = is_enough or not (going or queue)
+            waited = waited + 1 if any(len(row.tokens) > self.trusted_length for row in held) else 0
+            # Each check waits for rows half as long again as the last, so that few are needed.
+            is_due = is_last or (not until and waited > max(16, self.trusted_length // 2))
+            if waited and is_due and not self.is_sound([*held, *going]):
+                self.fall_back()
+                queue.extendleft(row.request for row in reversed([*held, *going]))
+                break
+            for row in [row for row in held if len(row.tokens) <= self.trusted_length]:
+                yield row.request, held.pop(row)
+            if is_enough:
+                return
+        del scheduler  # and with it the memory of its batch
+        if queue:
+            yield from self.generate(queue, tick, until)
 
 
 class LocalModel:

@@ -30,6 +30,7 @@ from self_consistency import (
     Runtime,
     Settings,
     Tick,
+    Until,
     UserError,
     chat,
     end_at_new_question,
@@ -179,7 +180,7 @@ class Server:
                 return UserError(f"its {part} is now {value}, not {first}")
         return reply.completion
 
-    def generate(self, queue: deque[Request], tick: Tick) -> Finished:
+    def generate(self, queue: deque[Request], tick: Tick, until: Until | None = None) -> Finished:
         replies: SimpleQueue[tuple[Request, Served | Exception]] = SimpleQueue()
 
         def fetch(request: Request) -> None:
@@ -201,6 +202,8 @@ class Server:
             if isinstance(reply := self.checked(served), Completion):
                 tick(reply.tokens or 0)
                 yield request, reply
+                if until and until(request, reply):
+                    return
             elif not (isinstance(reply, Filtered) or getattr(reply, "status_code", 0) in REFUSALS):
                 failure = failure or reply
             elif request.problem not in self.refused:

@@ -16,12 +16,12 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models import activations, base
 from mlx_lm.models.cache import KVCache
+from numpy.typing import NDArray
 
 from self_consistency import Batch, Draw, exp_below, fused
 
 GROWTH = 64  # tokens by which a wave's arrays grow
 MAX_WAVES = 6
-FUSED_QUERIES = 8  # the longest sequence of queries that Metal's decoding kernel takes
 
 
 def new_wave(parts: Sequence[Sequence[mx.array]]) -> Any:
@@ -36,6 +36,21 @@ def new_wave(parts: Sequence[Sequence[mx.array]]) -> Any:
     wave.keys = mx.concatenate([padded(keys) for keys, _ in parts])
     wave.values = mx.concatenate([padded(values) for _, values in parts])
     return wave
+
+
+class Mask:
+    """Which tokens each row of a wave may see. All layers of a step share it."""
+
+    def __init__(self, visible: NDArray[np.bool]) -> None:
+        self.visible = None if visible.all() else mx.array(visible[:, None, None])  # [rows, 1, 1, tokens]
+        self.by_heads: dict[int, mx.array] = {}
+
+    def for_heads(self, heads: int) -> mx.array | None:
+        """Metal copies a mask in every call, unless it is a contiguous [rows, heads, 1, tokens]."""
+        if self.visible is not None and heads not in self.by_heads:
+            rows, _, _, tokens = self.visible.shape
+            self.by_heads[heads] = mx.contiguous(mx.broadcast_to(self.visible, (rows, heads, 1, tokens)))
+        return self.by_heads.get(heads)
 
 
 class WaveCache:
@@ -69,14 +84,11 @@ class WaveCache:
     def borders(self) -> list[int]:
         return list(accumulate(len(wave.keys) for wave in self.waves[:-1]))
 
-    def make_mask(self, _length: int, window_size: int | None = None, **_: object) -> list[mx.array | None]:
+    def make_mask(self, _length: int, window_size: int | None = None, **_: object) -> list[Mask]:
         if window_size:
             return []
-        masks = []
-        for wave, lengths in zip(self.waves, np.split(self.lengths, self.borders()), strict=True):
-            visible = np.arange(wave.offset + 1) >= wave.offset - lengths[:, None, None, None]
-            masks.append(None if visible.all() else mx.array(visible))  # [rows, 1, 1, tokens]
-        return masks
+        waves = zip(self.waves, np.split(self.lengths, self.borders()), strict=True)
+        return [Mask(np.arange(wave.offset + 1) >= wave.offset - lengths[:, None]) for wave, lengths in waves]
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[list[mx.array], list[mx.array]]:
         self.lengths = self.lengths + 1
@@ -143,16 +155,18 @@ def attention(
     if sinks is not None:
         raise TypeError("waves take no attention sinks")
     rows, heads, _, head_size = queries.shape
-    group = heads // keys[0].shape[1]
-    if group <= FUSED_QUERIES or mx.default_device() == mx.cpu:  # one read of the keys serves the group
-        queries = queries.reshape(rows, -1, group, head_size)
+    # On a CPU, the queries that share keys make one product. Metal would read the keys for each all the same.
+    if mx.default_device() == mx.cpu:
+        queries = queries.reshape(rows, keys[0].shape[1], -1, head_size)
     mixed = []
     by_wave = mx.split(queries, cache.borders())
     for wave, q, k, v, visible in zip(cache.waves, by_wave, keys, values, mask, strict=True):
         if wave.shared_prompt:
             mixed.append(attend_on_cpu(q * scale, k, v, wave.shared_prompt))
         else:
-            mixed.append(mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=visible))
+            mixed.append(
+                mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=visible.for_heads(q.shape[1]))
+            )
     return mx.concatenate(mixed).reshape(rows, heads, 1, -1)
 
 

@@ -26,10 +26,11 @@ def rounding(folder):
 
 def assert_same_samples(first, second, folder):
     """In 16 bits, rounding now and then tips a draw, after which a sample goes its own way."""
-    exact = "float16" not in folder
-    length = None if exact else 3
-    same = [first[request].text[:length] == second[request].text[:length] for request in first]
-    assert np.mean(same) >= (1 if exact else 0.75)
+    same = [request for request in first if first[request].text == second[request].text]
+    assert len(same) >= len(first) * (0.5 if "float16" in folder else 1)
+    for request in same:
+        allowed = rounding(folder) * first[request].tokens ** 0.5 + 1e-4
+        assert abs(first[request].logprob - second[request].logprob) < allowed
 
 
 def assert_matches_mlx_lm(batched, completions):
@@ -57,3 +58,17 @@ def assert_matches_mlx_lm(batched, completions):
 
 def is_fast(decoder):
     return decoder.batch_type is not sc.Batch
+
+
+def plant(monkeypatch, owner, name, faulty):
+    """`faulty` gets the original, and then its arguments."""
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **options: faulty(original, *args, **options))
+
+
+def assert_fault_is_avoided(folder, capsys, message, requests=REQUESTS, batch_size=8, **settings):
+    batched = decoder(folder, batch_size, **{"temperature": 5, "top_p": 1, "max_tokens": 20} | settings)
+    given = list(batched.generate(deque(requests), lambda tokens: None))
+    assert message in capsys.readouterr().err
+    assert len(given) == len(requests) and set(dict(given)) == set(requests)
+    assert_matches_mlx_lm(batched, dict(given))

@@ -66,3 +66,6 @@ def released_cache(model, ending="the final number", drawn_by=None, **changes):
     path.parent.mkdir()
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
     return path
+
+
+[SHIPPED] = (Path(__file__).parents[1] / "results").glob("SmolLM2-1.7B-*-a8781117.jsonl")

@@ -20,7 +20,7 @@ class Scripted:
     def doubt_about(self, run):
         return None
 
-    def generate(self, queue, tick):
+    def generate(self, queue, tick, until=None):
         while queue:
             while len(self.requests) >= 6 and Path("hold").exists():
                 time.sleep(0.01)

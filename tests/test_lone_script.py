@@ -7,12 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from samples import DATA
+from samples import DATA, SHIPPED
 
 import self_consistency as sc
 
 ROOT = Path(__file__).parents[1]
-[SHIPPED] = (ROOT / "results").glob("SmolLM2-1.7B-*-a8781117.jsonl")
 ADDED = {"weighting": None, "early_stop": None, "stopping": None, "agreement": None}
 
 

@@ -25,6 +25,15 @@ ARCHITECTURES = {
     "plain": {"model_type": "qwen2"},
     "4-bit-float16": {"model_type": "qwen2", "quantization": FOUR_BITS, "dtype": "float16"},
     "4-bit-bfloat16": {"model_type": "qwen2", "quantization": FOUR_BITS, "dtype": "bfloat16"},
+    # The default model's six queries for each KV head, and a head size that Metal's fused kernels take.
+    "fused-float16": {
+        "model_type": "llama",
+        "num_attention_heads": 12,
+        "hidden_size": 96,
+        "head_dim": 64,
+        "quantization": FOUR_BITS,
+        "dtype": "float16",
+    },
     "large_groups": {"model_type": "qwen2", "num_attention_heads": 16, "num_key_value_heads": 1},
     "nan": {"model_type": "qwen2"},
     "sliding": {

@@ -1,10 +1,22 @@
 """Attention in waves, against plain mlx-lm."""
 
+import math
+from collections import deque
+
+import numpy as np
 import pytest
 import test_decoder
 import test_memory
 import test_model_options
-from decoding import REQUESTS, assert_matches_mlx_lm, complete, decoder, is_fast
+from decoding import (
+    REQUESTS,
+    assert_fault_is_avoided,
+    assert_matches_mlx_lm,
+    complete,
+    decoder,
+    is_fast,
+    plant,
+)
 
 import self_consistency as sc
 from self_consistency_addons import waves
@@ -31,7 +43,8 @@ def test_rows_that_join_and_leave_match_mlx_lm(model, monkeypatch, batch_size, m
 
 
 @pytest.mark.parametrize(
-    "name", ["large_groups", "sliding", "hybrid", "recurrent", "own_attention", "reads_values"]
+    "name",
+    ["fused-float16", "large_groups", "sliding", "hybrid", "recurrent", "own_attention", "reads_values"],
 )
 def test_other_architectures_match_mlx_lm(tiny, branches, name):
     batched = decoder(tiny(name), temperature=5, top_p=1)
@@ -49,30 +62,75 @@ def test_mlx_lm_is_left_as_it_was(model):
     assert is_fast(batched) and vars(qwen2) == before
 
 
-def scramble_grouped_queries(monkeypatch):
-    fused = sc.mx.fast.scaled_dot_product_attention
+def scrambled_heads(monkeypatch):
+    def faulty(attend, queries, keys, *args, **options):
+        mixed = attend(queries, keys, *args, **options)
+        return mixed[:, ::-1] if isinstance(keys, list) else mixed
 
-    def faulty(queries, keys, values, **options):
-        mixed = fused(queries, keys, values, **options)
-        return mixed[:, ::-1] if queries.shape[1] == keys.shape[1] else mixed
-
-    monkeypatch.setattr(sc.mx.fast, "scaled_dot_product_attention", faulty)
+    plant(monkeypatch, waves, "attention", faulty)
 
 
-def ignore_the_mask(monkeypatch):
-    monkeypatch.setattr(waves.WaveCache, "make_mask", lambda cache, *_, **__: [None] * len(cache.waves))
+def no_mask(monkeypatch):
+    monkeypatch.setattr(waves.Mask, "for_heads", lambda mask, heads: None)
 
 
-def give_nan(monkeypatch):
-    new_wave = waves.new_wave
-    monkeypatch.setattr(waves, "new_wave", lambda parts: new_wave([(k, v * float("nan")) for k, v in parts]))
+def mask_off_by_one(monkeypatch):
+    plant(monkeypatch, waves, "Mask", lambda mask, visible: mask(visible | np.roll(visible, -1, axis=1)))
+
+
+def position_off_by_one(monkeypatch):
+    monkeypatch.setattr(waves.WaveCache, "offset", property(lambda cache: sc.mx.array(cache.lengths + 1)))
+
+
+def nan(monkeypatch):
+    plant(monkeypatch, waves, "new_wave", lambda new, parts: new([(k, v * math.nan) for k, v in parts]))
+
+
+def filter_keeps_a_sibling(monkeypatch):
+    def faulty(keep, cache, indices):
+        keep(cache, [0 if index == 1 and 0 not in indices else index for index in indices])
+
+    plant(monkeypatch, waves.WaveCache, "filter", faulty)
+
+
+def broken_swiglu(monkeypatch):
+    monkeypatch.setattr(waves, "swiglu_on_cpu", lambda gate, x: gate * x / (1 + math.e**gate))
+
+
+@pytest.mark.parametrize(
+    "branches, fault",
+    [
+        ("gpu", fault)
+        for fault in (
+            scrambled_heads,
+            no_mask,
+            mask_off_by_one,
+            position_off_by_one,
+            nan,
+            filter_keeps_a_sibling,
+        )
+    ]
+    + [("cpu", filter_keeps_a_sibling), ("cpu", broken_swiglu)],
+    indirect=["branches"],
+)
+def test_a_fault_in_the_fast_path_is_caught_and_avoided(model, monkeypatch, capsys, fault):
+    fault(monkeypatch)
+    assert_fault_is_avoided(model, capsys, "uses mlx-lm's caches", batch_size=16, max_tokens=8)
 
 
 @pytest.mark.parametrize("branches", ["gpu"], indirect=True)
-@pytest.mark.parametrize("plant", [scramble_grouped_queries, ignore_the_mask, give_nan])
-def test_a_fault_in_the_fast_path_is_caught_and_avoided(model, monkeypatch, capsys, plant):
-    assert is_fast(decoder(model)) and not capsys.readouterr().err
-    plant(monkeypatch)
-    batched = decoder(model, temperature=5, max_tokens=20)
-    assert "uses mlx-lm's caches" in capsys.readouterr().err and batched.batch_size == 8
-    assert_matches_mlx_lm(batched, complete(batched))
+def test_a_gpu_gets_plain_queries_and_one_whole_mask_a_step(tiny, branches, monkeypatch):
+    batched, calls = decoder(tiny("fused-float16"), 20, max_tokens=1), []
+
+    def spy(attend, queries, keys, values, mask=None, **options):
+        calls.append((queries.shape, keys.shape[2], mask))
+        return attend(queries, keys, values, mask=mask, **options)
+
+    monkeypatch.setattr(waves, "MAX_WAVES", 1)
+    scheduler = sc.Scheduler(batched)
+    scheduler.admit(deque(REQUESTS))
+    plant(monkeypatch, sc.mx.fast, "scaled_dot_product_attention", spy)
+    scheduler.batch.step()
+    (shape, tokens, mask), (_, _, next_layers) = calls
+    assert shape == (20, 12, 1, 64) and mask is next_layers and mask.shape == (20, 12, 1, tokens)
+    assert np.asarray(mask).flags.c_contiguous

@@ -1,12 +1,14 @@
 """The batched decoder against mlx-lm's own generation, on tiny random models."""
 
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from decoding import REQUESTS, assert_matches_mlx_lm, assert_same_samples, complete, decoder
+from decoding import REQUESTS, assert_matches_mlx_lm, assert_same_samples, complete, decoder, plant
+from tiny_models import CHARACTERS
 
 import self_consistency as sc
 
@@ -20,7 +22,8 @@ def test_rows_that_join_and_leave_match_mlx_lm(model):
 
 
 @pytest.mark.parametrize(
-    "name", ["large_groups", "sliding", "hybrid", "recurrent", "own_attention", "reads_values"]
+    "name",
+    ["fused-float16", "large_groups", "sliding", "hybrid", "recurrent", "own_attention", "reads_values"],
 )
 def test_other_architectures_match_mlx_lm(tiny, branches, name):
     batched = decoder(tiny(name), temperature=5, top_p=1)
@@ -48,6 +51,7 @@ def test_each_step_is_queued_before_the_last_is_read(model, monkeypatch):
         read = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, read=read: events.append("read") or read(*args))
     batched.tokenizer.eos_token_ids.clear()
+    batched.trusted_length = 6  # a check waits for the device too
     complete(batched, REQUESTS[:8])
     assert events == ["queued", *["queued", "read"] * 5, "read"]
 
@@ -72,8 +76,10 @@ def test_it_pays_for_each_prompt_once_and_not_for_finished_rows(model):
 def test_raw_generation_stops_at_a_new_question(model):
     batched = decoder(model, raw=True)
     row = sc.Row(sc.Request(0, 0), None, [0], 70)
-    outcomes = [batched.advance(row, token, -1) for token in batched.tokenizer.encode("a Q: 5\nQ:")]
-    assert outcomes == [None] * 8 + [("a Q: 5", 9, -9, "stop")]
+    for token in batched.tokenizer.encode("a Q: 5\nQ:"):
+        assert row.completion is None
+        batched.advance(row, token, -1)
+    assert row.completion == ("a Q: 5", 9, -9, "stop")
 
 
 def test_a_notebook_may_generate_from_any_thread(model):
@@ -102,9 +108,8 @@ def test_model_faults_get_a_message_and_leave_no_file(cli, tiny, branches):
     assert "context of 2048" in cli(*run, tiny(), "--max-tokens", 2000).error
     assert "cannot load the model ./no/such/model" in cli(*run, "./no/such/model").error
     assert "cannot batch" in cli(*run, tiny("unbatchable")).error
-    assert not Path("cache.jsonl").exists()
     assert "NaN" in cli(*run, tiny("nan")).error
-    assert not sc.load("cache.jsonl").completions
+    assert not Path("cache.jsonl").exists()
 
 
 def test_resuming_and_growing_give_the_samples_of_one_run(cli, model):
@@ -131,3 +136,29 @@ def test_a_real_model(cli, jsonl):
     # Only its opening: in bfloat16 on a GPU, rounding can tip a later token.
     assert completions[1, None].text.startswith(generate(peer, tokenizer, tokens, max_tokens=4))
     assert all(-2 * c.tokens < c.logprob < 0 for c in completions.values())
+
+
+def test_no_pass_has_two_to_eight_tokens(tiny, branches, monkeypatch):
+    lengths = set()
+    plant(
+        monkeypatch,
+        sc.Batch,
+        "call",
+        lambda call, batch, x, caches: lengths.add(x.shape[1]) or call(batch, x, caches),
+    )
+    prompts = ["one " + "e" * tail for tail in (0, 3, 4, 5, 515)]
+    for max_tokens in (7, 70):
+        batched = decoder(tiny("fused-float16"), prompts=prompts, max_tokens=max_tokens)
+        complete(batched, [sc.Request(problem, 0) for problem in range(5)])
+        batched.describe(2)
+    assert {1, 512} <= lengths and not lengths & set(range(2, 9))
+
+
+def test_end_of_text_ends_a_reply_though_the_model_does_not_list_it(tiny):
+    from transformers import AutoTokenizer
+
+    shutil.copytree(tiny(), "m")
+    tokenizer = AutoTokenizer.from_pretrained("m")
+    tokenizer.add_tokens(["<|endoftext|>"], special_tokens=True)
+    tokenizer.save_pretrained("m")
+    assert sc.load_model(sc.Settings("m"))[1].eos_token_ids == {len(CHARACTERS), len(CHARACTERS) + 1}

@@ -74,7 +74,7 @@ def test_rows_paused_at_any_moment_go_on_where_they_were(tiny, branches, monkeyp
     assert_matches_mlx_lm(batched, dict(completions))
 
 
-@pytest.mark.parametrize("name", ["plain", "4-bit-float16", "4-bit-bfloat16", "own_attention"])
+@pytest.mark.parametrize("name", ["plain", "4-bit-bfloat16", "fused-float16", "own_attention"])
 @pytest.mark.parametrize("samples", [1, 4])
 def test_long_rows_stay_within_memory(tiny, branches, name, samples):
     """By MLX's own count of the bytes in use. Unchecked, these rows would take over 2,560 tokens."""
@@ -82,6 +82,7 @@ def test_long_rows_stay_within_memory(tiny, branches, name, samples):
 
     batched, used = decoder(tiny(name), prompts=["one"] * 8, max_tokens=270), []
     batched.tokenizer.eos_token_ids.clear()
+    batched.trusted_length = 270
     spare = batched.memory.per_token * 2200
     batched.memory = batched.memory._replace(spare=spare)
 
@@ -94,7 +95,8 @@ def test_long_rows_stay_within_memory(tiny, branches, name, samples):
     before = mx.get_active_memory()
     completions = dict(batched.generate(deque(requests), tick))
     assert [completion.tokens for completion in completions.values()] == [270] * 8
-    assert spare / 2 < max(used) - before < spare
+    pages = 64 * 2**14  # Metal rounds each buffer up to 16 KB, and a step holds fewer than 64 of them
+    assert spare / 2 < max(used) - before < spare + pages * mx.metal.is_available()
 
 
 def test_the_reserve_for_growth_is_mlx_lms_own_step():

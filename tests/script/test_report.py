@@ -1,9 +1,12 @@
 import json
+import random
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+from decoding import decoder, plant
 from samples import DATA, EVERY_OUTCOME
 
 import self_consistency as sc
@@ -63,7 +66,10 @@ def test_waits_come_from_stored_timings_and_lengths(cli):
     assert "| 7.0 s | 6.0 s | 1.5x |" in text and "timed on chip" in text and "measured on example" in text
 
 
-def test_retime_adds_timings_and_no_samples(cli, tiny):
+def test_retime_adds_timings_and_no_samples(cli, tiny, monkeypatch):
+    plant(
+        monkeypatch, sc, "seconds_for", lambda timed, work, most: timed(work, most) and 0.01
+    )  # a quiet machine
     run = ["run", "--model", tiny(), "--limit", 1, "--samples", 3, "--max-tokens", 4, "--out", "c", "--json"]
     first, before = cli(*run).json, Path("c").read_text()
     assert cli(*run, "--retime", "--samples", 1).status == 0
@@ -108,3 +114,37 @@ def test_one_of_anything_is_singular(cli, cache):
 def test_many_cut_off_samples_open_the_report(cli, cache):
     _, opening, *_ = cli("analyze", cache("1:1/")).out.split("\n\n")
     assert opening.startswith("These figures measure the token limit")
+
+
+@pytest.mark.parametrize(
+    "timings, multiple",
+    [
+        ({"step": [1, 0.7]}, None),
+        ({"step": [0.5, 0.75], "noise": 0.6}, None),
+        ({"step": [1, 0.9], "noise": 0.12}, 8 / 6),
+    ],
+)
+def test_noisy_timings_are_left_out_and_more_rows_are_never_quicker(cli, timings, multiple):
+    line = {
+        "plan": asdict(sc.Plan(2, 1)),
+        "timings": {"device": "chip", "prefill": 0, "rows": [1, 2]} | timings,
+    }
+    Path("cache.jsonl").write_text((DATA / "format-1.jsonl").read_text() + json.dumps(line))
+    assert cli("analyze", "cache.jsonl", "--json").json["cost"]["2"]["wait_multiple"] == multiple
+
+
+def test_timing_sees_through_bursts_of_other_work_or_gives_up(tiny, monkeypatch, capsys):
+    batched, chance = decoder(tiny()), random.Random(0)
+
+    def timed(slowdown):
+        def clock(work, most):
+            rows = len(work.__self__.rows) if most > 1 else 0
+            return (10 + rows) * slowdown()
+
+        monkeypatch.setattr(sc, "seconds_for", clock)
+        return sc.time_question(batched, 8)
+
+    assert timed(lambda: chance.choice([1, 1, 3])).step == [11, 12, 14, 18]
+    assert (
+        timed(lambda: 50 ** chance.random()).noise > sc.MOST_NOISE and "too busy" in capsys.readouterr().err
+    )
