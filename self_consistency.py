@@ -1115,6 +1115,7 @@ class Run:
     devices: list[str] = field(default_factory=list)  # that drew the completions
     timings: Timings | None = None
     six_place_golds: set[int] = field(default_factory=set)  # problems stored when numbers were so rounded
+    beta_thresholds: set[float] = field(default_factory=set)  # of its plans that name no stopping rule
     refused: list[int] = field(default_factory=list)  # problems that a server would not take
 
     def __post_init__(self) -> None:
@@ -1262,6 +1263,8 @@ def add_line(run: Run, line: Record, device: str | None) -> None:
                 run.six_place_golds.add(index)
         case {"plan": {"samples": int(samples), "limit": int(limit), "early_stop": float() | None as stop}}:
             run.plans.append(Plan(samples, limit, stop))
+            if stop and "stopping_rule" not in line.content:
+                run.beta_thresholds.add(stop)
             add_plan_details(run, line.content)
         case _:
             raise ValueError
@@ -1481,16 +1484,18 @@ class CacheWriter:
         add_line(self.run, Record(self.run.name, line), self.device)
         self.device = line.get("device", self.device)
 
+    def add_plan(self, plan: Plan, **details: object) -> None:
+        rule = {"stopping_rule": "full pool"} if plan.early_stop else {}
+        self.append({"plan": asdict(plan), **rule, **details})
+
     def begin(self, problems: Sequence[Problem], plan: Plan, details: Json) -> None:
         self.file.truncate(len(self.intact))
         self.file.write(self.opening)
         if corrections := changed_golds(self.run, problems):  # on one line, so that all or none are made
-            self.append(
-                {"plan": asdict(plan), "answer_type": details["answer_type"], "corrections": corrections}
-            )
+            self.add_plan(plan, answer_type=details["answer_type"], corrections=corrections)
         for index, (question, gold) in islice(enumerate(problems), len(self.run.problems), None):
             self.append({"id": index, "question": question, "answer": gold, "significant_digits": 6})
-        self.append({"plan": asdict(plan), **details})
+        self.add_plan(plan, **details)
         self.clock = time.monotonic()
 
     def add(self, request: Request, completion: Completion, identity: Mapping[str, str]) -> None:
@@ -2524,14 +2529,14 @@ REHEARSAL = {20: (3, 9, 5, 9), 11: (9, 4, 9), 27: (7,), 10: (9,), 24: (9,), 12: 
 
 def score(plain: Batch, prompt: list[int], tokens: list[int], chunk: int = SCORE_CHUNK) -> Floats:
     """Each token's log-probability, by unpatched mlx-lm on a single row."""
-    caches, inputs, scores = plain.prefill(prompt[:-1]), [prompt[-1], *tokens[:-1]], []
-    for part in passes(len(tokens), chunk):
-        logits = plain.call(mx.array([inputs[part]]), caches)[0].astype(mx.float32)
+    skipped = len(prompt) - 1 if len(prompt) > chunk else 0  # a short prompt needs no pass of its own
+    caches, rest, scores = plain.prefill(prompt[:skipped]), mx.array([*prompt[skipped:], *tokens]), []
+    for part in passes(len(rest) - 1, chunk):
+        logits = plain.call(rest[:-1][None, part], caches)[0].astype(mx.float32)
         logits -= logits.max(axis=1, keepdims=True)
         totals = in_blocks(mx.exp(logits)).sum(axis=2).sum(axis=1)
-        chosen = pick(logits, mx.array(tokens[part])[:, None])[:, 0] - mx.log(totals)
-        scores.append(np.array(chosen, float))
-    return np.concatenate(scores)
+        scores.append(np.array(pick(logits, rest[1:][part, None])[:, 0] - mx.log(totals), float))
+    return np.concatenate(scores)[-len(tokens) :]
 
 
 def worst_error(errors: Floats) -> float:
@@ -2540,18 +2545,16 @@ def worst_error(errors: Floats) -> float:
     return float(np.convolve(errors**2, np.full(window, 1 / window), "valid").max() ** 0.5)
 
 
-def rows_agree(plain: Batch, rows: Iterable[Row]) -> bool:
+def rows_agree(plain: Batch, rows: Sequence[Row]) -> bool:
     """Whether the log-probabilities that these rows got in a batch are those of plain mlx-lm."""
     precision = str(plain.call(mx.zeros((1, 1), mx.int32), plain.prefill([])).dtype).rpartition(".")[2]
-    allowed = ROUNDING[precision]
-    for row in rows:
-        expected = score(plain, row.prompt, row.tokens)
-        if not (error := worst_error(np.array(row.logprobs) - expected)) <= allowed:
-            # Some models and devices magnify rounding, which mlx-lm's own single steps then show too.
-            allowed = max(allowed, 4 * worst_error(score(plain, row.prompt, row.tokens, chunk=1) - expected))
-            if not error <= allowed:
-                return False
-    return True
+    pairs = [(row, score(plain, row.prompt, row.tokens)) for row in rows]
+    error = np.max([worst_error(np.array(row.logprobs) - expected) for row, expected in pairs])
+    if error <= ROUNDING[precision]:
+        return True
+    # Some models and devices magnify rounding, which mlx-lm's own single steps then show too.
+    noise = [score(plain, row.prompt, row.tokens[:48], chunk=1) - expected[:48] for row, expected in pairs]
+    return bool(error <= 4 * max(map(worst_error, noise)))
 
 
 @contextmanager
@@ -2814,10 +2817,10 @@ class Decoder:
             rows.sort(key=lambda row: row.place)
             chosen += [rows[len(rows) // 2], rows[-1]]
         self.trusted_length = len(chosen[0].tokens)
-        return rows_agree(self.plain, dict.fromkeys(chosen))
+        return rows_agree(self.plain, list(dict.fromkeys(chosen)))
 
     def generate(self, queue: deque[Request], tick: Tick, until: Until | None = None) -> Finished:
-        """A completion is held until a row at least as long has been checked; if that fails, it is redrawn."""
+        """A completion is held until a row at least as long has been checked, and redrawn if that fails."""
         scheduler, held, waited = Scheduler(self), dict[Row, Completion](), 0
         for rows in self.steps(scheduler, queue, tick):
             ended = {row: row.completion for row in rows if row.completion}
@@ -2826,8 +2829,8 @@ class Decoder:
             is_enough = until and any([until(row.request, ended[row]) for row in ended])
             is_last = is_enough or not (going or queue)
             waited = waited + 1 if any(len(row.tokens) > self.trusted_length for row in held) else 0
-            # Each check waits for rows half as long again as the last, so that few are needed.
-            is_due = is_last or (not until and waited > max(16, self.trusted_length // 2))
+            # Each check waits for rows twice as long as the last, so that few are needed.
+            is_due = is_last or (not until and waited > max(16, self.trusted_length))
             if waited and is_due and not self.is_sound([*held, *going]):
                 self.fall_back()
                 queue.extendleft(row.request for row in reversed([*held, *going]))
@@ -3068,7 +3071,7 @@ def fill_cache(experiment: Experiment, writer: CacheWriter, plan: Plan, retime: 
     writer.begin(recorded, plan, details | {"identity": engine.identity} | engine.describe(largest_pool))
     generate_missing(run, plan, engine, lambda request, reply: writer.add(request, reply, engine.identity))
     if sorted(engine.refused) != run.refused:
-        writer.append({"plan": asdict(plan), "refused": sorted(engine.refused)})
+        writer.add_plan(plan, refused=sorted(engine.refused))
 
 
 def write_to(path: Path, experiment: Experiment, plan: Plan, runtime: Runtime) -> Run:

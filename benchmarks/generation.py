@@ -6,9 +6,11 @@ uv run benchmarks/generation.py
 import argparse
 import platform
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import llama_server
 import racing
 
 import self_consistency as sc
@@ -55,8 +57,12 @@ def main() -> None:
     parser.add_argument("--scenario", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
     parser.add_argument("--problems", nargs="+", type=int, default=[6])
     parser.add_argument("--max-tokens", type=int, help="in place of the scenario's")
+    parser.add_argument("--llama-server", type=Path, help="its binary, to race it too")
+    parser.add_argument("--gguf", type=Path, nargs="+", default=[], help="the same model, in each precision")
     racing.add_arguments(parser)
     args = parser.parse_args()
+    if bool(args.llama_server) != bool(args.gguf):
+        parser.error("--llama-server and --gguf go together")
     print(f"{args.model} on {platform.platform()}")
     with tempfile.TemporaryDirectory() as folder:
         model = float32_copy(args.model, Path(folder, "model")) if racing.on_cpu() else args.model
@@ -66,7 +72,12 @@ def main() -> None:
             settings = sc.Settings(model, prompt, max_tokens=args.max_tokens or max_tokens)
             for problems in args.problems:
                 title = f"{scenario}: {problems} problems x {ROWS}, {settings.max_tokens} tokens"
-                print(f"\n{title}\n\n{racing.race(Job(settings, problems), args)}", flush=True)
+                job = Job(settings, problems)
+                servers = {
+                    f"llama-server, {gguf.name}": partial(llama_server.timed, job, args.llama_server, gguf)
+                    for gguf in args.gguf
+                }
+                print(f"\n{title}\n\n{racing.race(job, args, servers)}", flush=True)
 
 
 if __name__ == "__main__":

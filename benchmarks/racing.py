@@ -5,10 +5,12 @@ import multiprocessing
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 import self_consistency as sc
 
@@ -48,6 +50,11 @@ def ours_as_on_a_gpu(job: Job, batch_size: int | None) -> Timed:
     return job.ours(batch_size)
 
 
+def ours_alone(job: Job, batch_size: int | None) -> Timed:
+    sc.ADDONS = sc.Addons()
+    return ours_as_on_a_gpu(job, batch_size)
+
+
 def load_peer(job: Job) -> tuple[Any, Any, list[Work], Any]:
     """All rows share one sampler, since a greedy row would put mlx-lm on its slow per-row path."""
     model, tokenizer, works = job.for_peers()
@@ -62,10 +69,19 @@ def load_peer(job: Job) -> tuple[Any, Any, list[Work], Any]:
     return model, tokenizer, works, sampler
 
 
-def batched(job: Job, batch_size: int, prefilled: bool) -> Timed:
+def sort_free_sampler() -> Callable[[Any], Any]:
+    """The product's own draw, which is the quickest with mlx-lm's distribution that we know of."""
+    import mlx.core as mx
+
+    draw, stream = sc.Draw(sc.Settings()), np.random.default_rng(0)
+    return lambda logprobs: draw(logprobs, [stream] * len(logprobs))[0].astype(mx.uint32)
+
+
+def batched(job: Job, batch_size: int, prefilled: bool, sort_free: bool = False) -> Timed:
     model, tokenizer, works, sampler = load_peer(job)
     from mlx_lm import batch_generate
 
+    sampler = sort_free_sampler() if sort_free else sampler
     start = time.perf_counter()
     prompts, caches = [], []
     for prompt, limits in works:
@@ -84,15 +100,14 @@ def batched(job: Job, batch_size: int, prefilled: bool) -> Timed:
     return reply.stats.generation_tokens, time.perf_counter() - start
 
 
-def one_at_a_time(job: Job, completions: int) -> Timed:
+def one_at_a_time(job: Job) -> Timed:
     model, _, works, sampler = load_peer(job)
     import mlx.core as mx
     from mlx_lm.generate import generate_step
 
     start, tokens = time.perf_counter(), 0
     for prompt, limits in works:
-        for limit in limits[:completions]:
-            tokens += len(list(generate_step(mx.array(prompt), model, max_tokens=limit, sampler=sampler)))
+        tokens += len(list(generate_step(mx.array(prompt), model, max_tokens=limits[0], sampler=sampler)))
     return tokens, time.perf_counter() - start
 
 
@@ -101,27 +116,43 @@ def measure(contender: Callable[[], Timed]) -> tuple[int, float, float]:
     tokens, seconds = contender()
     import mlx.core as mx
 
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    largest = max(
+        resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    )
+    resident = largest * (1 if sys.platform == "darwin" else 1024)
     return tokens, seconds, max(resident, mx.get_peak_memory())
+
+
+METHODS = ("cpu", "lone", "batch", "prefilled", "sort-free", "single")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch-size", type=int, help="the product's; by default it chooses")
     parser.add_argument("--peer-batch", nargs="*", type=int, default=[32, 64, 128])
-    parser.add_argument("--one-at-a-time", type=int, default=1, help="completions a problem; 0 skips it")
+    parser.add_argument("--against", nargs="*", choices=METHODS, default=METHODS, help="default: all")
 
 
-def race(job: Job, args: argparse.Namespace) -> str:
-    contenders = {"self-consistency, GPU branches": partial(ours_as_on_a_gpu, job, args.batch_size)}
-    if on_cpu():
+def race(job: Job, args: argparse.Namespace, others: Mapping[str, Callable[[], Timed]]) -> str:
+    contenders: dict[str, Callable[[], Timed]] = {}
+    contenders |= {"self-consistency, GPU branches": partial(ours_as_on_a_gpu, job, args.batch_size)}
+    if on_cpu() and "cpu" in args.against:
         contenders["self-consistency, CPU branches"] = partial(job.ours, args.batch_size)
+    if "lone" in args.against:
+        contenders["self-consistency, with no add-ons"] = partial(ours_alone, job, args.batch_size)
     for size in args.peer_batch:
-        contenders[f"batch_generate, {size} rows"] = partial(batched, job, size, prefilled=False)
-        contenders[f"batch_generate, {size} rows, prefilled"] = partial(batched, job, size, prefilled=True)
-    if args.one_at_a_time:
-        contenders["one at a time"] = partial(one_at_a_time, job, args.one_at_a_time)
+        name = f"batch_generate, {size} rows"
+        if "batch" in args.against:
+            contenders[name] = partial(batched, job, size, prefilled=False)
+        if "prefilled" in args.against:
+            contenders[f"{name}, prefilled"] = partial(batched, job, size, prefilled=True)
+        if "sort-free" in args.against:
+            contenders[f"{name}, prefilled, sort-free"] = partial(
+                batched, job, size, prefilled=True, sort_free=True
+            )
+    if "single" in args.against:
+        contenders["one at a time"] = partial(one_at_a_time, job)
     rows, speeds = [], []
-    for name, contender in contenders.items():
+    for name, contender in {**contenders, **others}.items():
         # A process each, so that none inherits another's memory or the decoder's attention.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             tokens, seconds, peak = pool.submit(measure, contender).result()

@@ -71,13 +71,23 @@ class Job(NamedTuple):
 
     def prepare(self, batch_size: int | None) -> Callable[[], int]:
         """Loads the product's decoder. The result runs it, each row ending as its shipped completion did."""
-        shipped = sc.load(SHIPPED)
+        shipped, is_counting = sc.load(SHIPPED), self.shape is NARROW
 
         class Replaying(sc.Decoder):
-            def advance(self, row: sc.Row, token: int, logprob: float) -> sc.Completion | None:
+            def passes_rehearsal(self) -> bool:
+                return True
+
+            def is_sound(self, rows: list[sc.Row]) -> bool:
+                """On a CPU the values are made up. On a GPU the check is part of the time."""
+                self.trusted_length = (
+                    max(len(row.tokens) for row in rows) if is_counting else self.trusted_length
+                )
+                return is_counting or super().is_sound(rows)
+
+            def advance(self, row: sc.Row, token: int, logprob: float) -> None:
                 super().advance(row, token, logprob)
-                row.done = len(row.tokens) == shipped.completions[row.request].tokens
-                return shipped.completions[row.request] if row.done else None
+                completion = shipped.completions[row.request]
+                row.completion = completion if len(row.tokens) == completion.tokens else None
 
         with patch.object(sc, "load_model", return_value=(self.model(), Tokenizer(), 32_768)):
             decoder = Replaying(sc.Settings(), sc.Runtime(batch_size), self.prompts(shipped))
@@ -186,7 +196,7 @@ def main() -> None:
         import mlx.core as mx
 
         print(mx.device_info()["device_name"])
-        print(racing.race(Job(sc.Plan(), args.problems or 24, FULL), args))
+        print(racing.race(Job(sc.Plan(), args.problems or 24, FULL), args, {}))
         return
     racing.take_gpu_branches()
     header = ["Job", "Tokens", "Steps", "Nodes a step", "Attention calls a layer", "Waits a step"]

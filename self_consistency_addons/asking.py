@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import argparse
+from collections import deque
+from dataclasses import replace
 
 from self_consistency import (
     Command,
+    Completion,
+    Engine,
     Layout,
     Parser,
     Plan,
+    Quota,
     Record,
+    Request,
     Run,
     Runtime,
     Settings,
@@ -17,17 +23,34 @@ from self_consistency import (
     counted,
     fill_prompts,
     from_flags,
-    generate_missing,
+    kept_awake,
     print_result,
     printable,
+    progress_bar,
     source_for,
 )
+from self_consistency_addons.early_stopping import deciding_samples
 from self_consistency_addons.problems import read_problems
 from self_consistency_addons.showing import ShownCompletion, Votes, format_completion, format_votes, inspect
 
 
 class Verdict(Votes):
     path: ShownCompletion  # one that gave the winner
+
+
+def draw_together(run: Run, plan: Plan, engine: Engine) -> None:
+    """Start every sample at once. With early stopping, give up on the rest once some settle the vote."""
+    unchecked, requests = replace(run, completions={}), Quota(run, plan).missing(0)
+
+    def is_enough(request: Request, completion: Completion) -> bool:
+        unchecked.add(request, completion)
+        return bool(plan.early_stop and deciding_samples(unchecked, plan))
+
+    with progress_bar(set(requests), unchecked, engine.settings.max_tokens) as tick, kept_awake():
+        for request, completion in engine.generate(deque(requests), tick, is_enough):
+            run.add(request, completion)
+    if plan.early_stop and (deciding := deciding_samples(run, plan)):
+        run.completions = {request: run.completions[request] for request in deciding}
 
 
 def ask(
@@ -45,7 +68,7 @@ def ask(
     source = source_for(settings, runtime, answer_type)
     run = Run("the question", answer_type, problems, settings=source.settings, has_greedy=False)
     engine = source.open(source.settings, fill_prompts(source.settings, answer_type, problems), run)
-    generate_missing(run, plan, engine, run.add)
+    draw_together(run, plan, engine)
     votes = inspect(run, 0)
     path = max(votes["completions"], key=lambda c: (c["answer"] in votes["winners"], c["finish"] == "stop"))
     return {**votes, "path": path}

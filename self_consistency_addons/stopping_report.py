@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 
 from self_consistency import (
+    GOLD,
     Analysis,
     Estimate,
     Floats,
@@ -18,6 +19,7 @@ from self_consistency import (
     accuracy_blocks,
     estimate,
     estimate_cells,
+    leaders,
     none_if_nan,
     paragraph,
     percent,
@@ -26,7 +28,7 @@ from self_consistency import (
     table,
     vote,
 )
-from self_consistency_addons.stopping_rule import samples_to_stop, top_two
+from self_consistency_addons.stopping_rule import samples_to_stop, sureness, top_two
 
 THRESHOLDS = (0.8, 0.9, 0.95, 0.99)
 
@@ -35,21 +37,27 @@ class Stopped(Estimate):
     threshold: float
     samples: float
     token_share: float | None
+    same_winner: float | None  # how often the stopped vote's winner leads the full pool
     replayed: bool
 
 
 def replay_stopping(ballots: Ints, tokens: Floats, analysis: Analysis) -> Floats:
-    """[thresholds, 3, problems]: the mean credit, samples and tokens, had sampling stopped early."""
+    """[thresholds, 4, problems]: with stopping, the mean credit, samples, tokens and winners kept."""
     problems, pool = ballots.shape
-    totals = np.zeros((len(THRESHOLDS), 3, problems))
+    totals, full_leaders = np.zeros((len(THRESHOLDS), 4, problems)), leaders(ballots)
     for owners, order in shuffles(problems, pool, analysis.trials):
         shuffled, spent = ballots.take(order), tokens.take(order).cumsum(axis=1)
         leader, runner_up = top_two(shuffled)
-        for threshold, (credit, samples, cost) in zip(THRESHOLDS, totals, strict=True):
-            drawn = samples_to_stop(leader, runner_up, threshold)
-            np.add.at(credit, owners, vote(shuffled * (np.arange(pool) < drawn[:, None]), analysis.ties))
-            np.add.at(samples, owners, drawn.astype(float))
-            np.add.at(cost, owners, spent[np.arange(len(drawn)), drawn - 1])
+        sure, rows = sureness(leader, runner_up, pool), np.arange(len(owners))
+        whole_credit = vote(shuffled, analysis.ties)
+        for threshold, sums in zip(THRESHOLDS, totals, strict=True):
+            drawn = samples_to_stop(sure, threshold)
+            # A vote that stops early has one leader, whose ballot is the first to reach the leading count.
+            winner = shuffled[rows, (leader == leader[rows, drawn - 1, None]).argmax(axis=1)]
+            credit = np.where(drawn < pool, winner == GOLD, whole_credit)
+            is_kept = (drawn == pool) | full_leaders[owners, winner]
+            for total, values in zip(sums, (credit, drawn, spent[rows, drawn - 1], is_kept), strict=True):
+                total += np.bincount(owners, values, problems)
     return totals / analysis.trials
 
 
@@ -61,9 +69,10 @@ def describe_replayed_stops(pools: Pools, analysis: Analysis) -> list[Stopped]:
             "threshold": threshold,
             "samples": float(samples.mean()),
             "token_share": none_if_nan(tokens.sum() / (pools.tokens.sum() or math.nan)),
+            "same_winner": float(kept.mean()),
             "replayed": True,
         }
-        for threshold, (credits, samples, tokens) in zip(THRESHOLDS, replays, strict=True)
+        for threshold, (credits, samples, tokens, kept) in zip(THRESHOLDS, replays, strict=True)
     ]
 
 
@@ -77,6 +86,7 @@ def add_figures(result: Result, pools: Pools, analysis: Analysis) -> None:
             threshold=pools.plan.early_stop,
             samples=pools.drawn / len(pools.ids),
             token_share=None,
+            same_winner=None,
             replayed=False,
         )
 
@@ -95,8 +105,11 @@ def stopping_section(result: Result) -> Iterator[str]:
         return
     rows = []
     for stop in result["stopping"]:
-        spent = [f"{stop['samples']:.1f}", percent(stop["token_share"])]
+        spent = [f"{stop['samples']:.1f}", percent(stop["token_share"]), percent(stop["same_winner"])]
         rows.append([f"{stop['threshold']:.2f}", percent(stop["accuracy"]), span(stop["ci"]), *spent])
     yield "## Early stopping, replayed"
-    yield table(["Confidence", "Accuracy, %", "95% interval", "Mean samples", "Tokens, %"], rows)
-    yield paragraph("Each row shows what stopping at that confidence in a problem's leader keeps and costs.")
+    yield table(["P", "Accuracy, %", "95% interval", "Samples", "Tokens, %", "Same winner, %"], rows)
+    yield paragraph(
+        "Each row stops a problem once its leader would, with chance P, also win the full pool.",
+        "It gives the mean samples drawn, and how often the winner really is one that leads the full pool.",
+    )

@@ -2,35 +2,12 @@
 
 from __future__ import annotations
 
-from functools import cache
+import math
+from statistics import NormalDist
 
 import numpy as np
 
-from self_consistency import ABSTAIN, Ints
-
-
-@cache
-def votes_to_stop(threshold: float, pool: int) -> Ints:
-    """For each count b of the runner-up, the least count a of a leader that stops sampling.
-
-    P(p > 1/2) under Beta(a + 1, b + 1) is the share of the 2^(a+b+1) runs of coin flips that
-    have at most a heads. Pascal's rule updates their number exactly.
-    """
-    needed = np.full(pool + 1, 2 * pool)
-    a, b = 0, 0
-    at_most, exactly = 1, 1  # runs with at most a heads, and with exactly a
-    while a + b <= pool:
-        flips = a + b + 1
-        if at_most / 2**flips >= threshold:
-            needed[b] = a
-            at_most = 2 * at_most - exactly
-            exactly = exactly * (flips + 1) // (b + 2)
-            b += 1
-        else:
-            at_most = 2 * at_most + exactly * (b + 1) // (a + 1)
-            exactly = exactly * (flips + 1) // (a + 1)
-            a += 1
-    return needed
+from self_consistency import ABSTAIN, Floats, Ints
 
 
 def top_two(ballots: Ints) -> tuple[Ints, Ints]:
@@ -46,7 +23,26 @@ def top_two(ballots: Ints) -> tuple[Ints, Ints]:
     return leader, np.maximum.accumulate(counts * ~leads, axis=1)
 
 
-def samples_to_stop(leader: Ints, runner_up: Ints, threshold: float) -> Ints:
-    stops = leader >= votes_to_stop(threshold, leader.shape[1])[runner_up]
-    stops[:, -1] = True
-    return np.asarray(1 + stops.argmax(axis=1))
+def sureness(leader: Ints, runner_up: Ints, pool: int) -> Floats:
+    """After each of [rows, n] ballots, the lead expected of the full pool, in standard deviations.
+
+    The shares of the leader, the runner-up and all the rest have a flat Dirichlet prior.
+    """
+    drawn = np.arange(1, leader.shape[1] + 1)
+    left, lead = pool - drawn, leader - runner_up
+    ahead, either = lead / (drawn + 3), (leader + runner_up + 2) / (drawn + 3)
+    variance = np.maximum(1, left) * (either - ahead**2) * (pool + 3) / (drawn + 4)
+    return np.where((lead > left) | (left == 0), np.inf, (lead + left * ahead) / np.sqrt(variance))
+
+
+def samples_to_stop(sure: Floats, threshold: float) -> Ints:
+    """For each row of a whole pool's `sureness`, when the leader would win it with this chance."""
+    return np.asarray(1 + (sure >= NormalDist().inv_cdf(threshold)).argmax(axis=1))
+
+
+def beta_stop(leader: Ints, runner_up: Ints, threshold: float) -> int | None:
+    """Where a cache that names no rule stopped: once P(p > 1/2) under Beta(a + 1, b + 1) was enough."""
+    for drawn, (a, b) in enumerate(zip(leader.tolist(), runner_up.tolist(), strict=True), 1):
+        if 1 - sum(math.comb(a + b + 1, k) for k in range(b + 1)) / 2 ** (a + b + 1) >= threshold:
+            return drawn
+    return None

@@ -16,7 +16,6 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models import activations, base
 from mlx_lm.models.cache import KVCache
-from numpy.typing import NDArray
 
 from self_consistency import Batch, Draw, exp_below, fused
 
@@ -41,7 +40,7 @@ def new_wave(parts: Sequence[Sequence[mx.array]]) -> Any:
 class Mask:
     """Which tokens each row of a wave may see. All layers of a step share it."""
 
-    def __init__(self, visible: NDArray[np.bool]) -> None:
+    def __init__(self, visible: Any) -> None:
         self.visible = None if visible.all() else mx.array(visible[:, None, None])  # [rows, 1, 1, tokens]
         self.by_heads: dict[int, mx.array] = {}
 

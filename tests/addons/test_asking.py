@@ -1,9 +1,17 @@
 """`ask`."""
 
 import json
+from collections import deque
+from typing import NamedTuple
 
+import numpy as np
 import pytest
+from decoding import REQUESTS, assert_matches_mlx_lm, complete, decoder
+from samples import SHIPPED
 from stand_in import reply
+
+import self_consistency as sc
+from self_consistency_addons import asking
 
 
 def test_ask_gives_the_winner_and_one_of_its_paths(cli, server, script):
@@ -54,3 +62,41 @@ def test_with_no_two_votes_alike_no_winner_is_named(cli, server, script):
     for samples in (2, 4):
         text = cli(*ask, samples).out
         assert text.startswith("No agreement") and "Answer" not in text and "Reason" not in text
+
+
+def test_early_stopping_saves_a_fifth_of_the_steps_of_the_shipped_run():
+    shipped = sc.load(SHIPPED)
+
+    class Lockstep(NamedTuple):
+        problem: int
+        steps: list
+        settings: sc.Settings = sc.Settings()
+
+        def generate(self, queue, tick, until):
+            assert len(queue) == 20
+            replies = {request: shipped.completions[self.problem, request.sample] for request in queue}
+            for request in sorted(replies, key=lambda request: replies[request].tokens):
+                self.steps.append(replies[request].tokens)
+                yield request, replies[request]
+                if until(request, replies[request]):
+                    return
+
+    def steps_and_credit(index, plan):
+        run, engine = sc.Run("q", "number", [shipped.problems[index]], has_greedy=False), Lockstep(index, [])
+        asking.draw_together(run, plan, engine)
+        leading = sc.inspect(run, 0)["winners"]
+        return engine.steps[-1], (run.problems[0].gold in leading) / max(1, len(leading))
+
+    plain, stopped = (
+        np.array([steps_and_credit(index, plan) for index in range(150)])
+        for plan in (sc.Plan(), sc.Plan(early_stop=0.95))
+    )
+    assert (stopped[:, 0] <= plain[:, 0]).all() and stopped[:, 0].sum() <= 0.8 * plain[:, 0].sum()
+    assert abs(stopped[:, 1].mean() - plain[:, 1].mean()) <= 0.005
+
+
+def test_the_decoder_stops_when_it_is_told(model):
+    batched, ticks = decoder(model, 20, temperature=5, top_p=1), []
+    given = dict(batched.generate(deque(REQUESTS), ticks.append, lambda *_: True))
+    assert len(ticks) == min(completion.tokens for completion in complete(batched).values())
+    assert_matches_mlx_lm(batched, given)
