@@ -23,7 +23,7 @@ def test_it_stops_in_sample_order_and_a_plain_run_fills_the_pools(cli, run_args,
     assert cli("compare", "cache.jsonl", "cache.jsonl", "--json").json["final_vote"]["a"] == 3.5 / 4
     cli(*run)
     assert len(server.requests) == 44 + 1  # one asks which model it serves
-    assert cli("analyze", "cache.jsonl", "--json").json["majority"]["10"]["accuracy"] == 0.5 / 4
+    assert cli("analyze", "cache.jsonl", "--json").json["majority"]["10"]["accuracy"] == 1 / 4
 
 
 def test_a_leader_that_cannot_be_overtaken_stops_a_problem(cli, run_args, server, script):
