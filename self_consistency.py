@@ -2368,13 +2368,12 @@ LONGEST_UNFUSED = 8  # tokens in a pass that may miss Metal's fused attention, a
 MLX_LM_GROWTH = 256  # tokens by which mlx-lm's caches grow
 
 
-def passes(tokens: int, size: int) -> Iterator[slice]:
-    """The parts in which a model reads some tokens. A short one is read a token at a time."""
-    for start in range(0, tokens, size):
-        if tokens - start > LONGEST_UNFUSED:
-            yield slice(start, start + size)
-        else:
-            yield from (slice(index, index + 1) for index in range(start, min(start + size, tokens)))
+def passes(tokens: int, size: int) -> list[slice]:
+    """The parts in which a model reads some tokens. A short end joins the part before, or is read singly."""
+    starts = (
+        range(tokens) if size == 1 or tokens <= LONGEST_UNFUSED else range(0, tokens - LONGEST_UNFUSED, size)
+    )
+    return [slice(start, end) for start, end in pairwise([*starts, tokens])]
 
 
 @dataclass(eq=False)
@@ -2742,11 +2741,12 @@ class Decoder:
         if ALL_WEIGHTS in run.identity:
             return None
         errors: list[float] = []
+        # Greedy ones first, and of a length that tells enough without taking long.
         for request in sorted(
-            run.completions, key=lambda request: request.sample is not None
-        ):  # greedy first
+            run.completions, key=lambda r: (r.sample is not None, abs((run.completions[r].tokens or 0) - 128))
+        ):
             prompt, stored = self.prompts[request.problem], run.completions[request]
-            if len(errors) < 5 and stored.logprob is not None and (ways := self.tokens_of(stored, prompt)):
+            if len(errors) < 3 and stored.logprob is not None and (ways := self.tokens_of(stored, prompt)):
                 error = min(abs(score(self.plain, prompt, tokens).sum() - stored.logprob) for tokens in ways)
                 errors.append(error / len(ways[0]) ** 0.5)
         if not errors:

@@ -151,7 +151,7 @@ def test_no_pass_has_two_to_eight_tokens(tiny, branches, monkeypatch):
         batched = decoder(tiny("fused-float16"), prompts=prompts, max_tokens=max_tokens)
         complete(batched, [sc.Request(problem, 0) for problem in range(5)])
         batched.describe(2)
-    assert {1, 512} <= lengths and not lengths & set(range(2, 9))
+    assert min(lengths) == 1 and max(lengths) > 512 and not lengths & set(range(2, 9))
 
 
 def test_end_of_text_ends_a_reply_though_the_model_does_not_list_it(tiny):
