@@ -72,6 +72,7 @@ __version__ = "0.3.0"
 BUNDLED_PROBLEMS = Path(__file__).with_name("gsm8k_subset.jsonl")  # the first 150 of GSM8K's test split
 DEFAULT_MODEL = "mlx-community/Qwen2.5-1.5B-Instruct-4bit"
 SERVERS_OWN_MODEL = "default_model"  # as mlx_lm.server spells it
+SMALL_RUN = "run --model HuggingFaceTB/SmolLM2-360M-Instruct --limit 8 --samples 5 --max-tokens 256"
 RESULTS = Path("results")
 MAX_POOL = 10_000
 TYPE_NAMES = ("number", "choice", "yesno", "text", "math")
@@ -87,7 +88,7 @@ Value = TypeVar("Value")
 
 
 def option(default: Value, parse: Callable[[str], object], summary: str, **rules: object) -> Value:
-    """Declare a setting and its flag. Rules: `within` (both ends allowed) or `choices`."""
+    """Declare a setting and its flag. Rules: `within` (both ends allowed), `choices` or `metavar`."""
     return field(default=default, metadata={"parse": parse, "summary": summary, **rules})
 
 
@@ -125,7 +126,9 @@ class Settings(Options):
 
     model: str = option("", str, f"hub name, folder or served name (default: {DEFAULT_MODEL})")
     # The flag names a file, and the setting holds its text. None picks a built-in prompt.
-    prompt: str | None = option(None, lambda name: read_prompt(name), "a file whose text holds {question}")
+    prompt: str | None = option(
+        None, lambda name: read_prompt(name), "a file whose text holds {question}", metavar="FILE"
+    )
     raw: bool = option(False, bool, "skip the chat template and stop at a new question")
     temperature: float = option(0.7, float, "applied after top-p, min-p and top-k", within=(0, 100))
     top_p: float = option(0.95, float, "nucleus mass; 1 is off", within=(0.001, 1))
@@ -150,7 +153,9 @@ class Settings(Options):
 class Layout(Options):
     """How to read a problem file or a plain pool."""
 
-    question_field: str | None = option(None, str, "dots reach inside; commas join (default: question)")
+    question_field: str | None = option(
+        None, str, "such as doc.question or Body,Question (default: question)"
+    )
     answer_field: str = option("answer", str, "the gold answer; '' if there is none")
     choices_field: str | None = option(None, str, "the options; '' if there are none (default: choices)")
     answer_type: str | None = option(None, str, "inferred from the gold answers", choices=TYPE_NAMES)
@@ -165,8 +170,10 @@ class Plan(Options):
     """How much to generate. It may change from one run on a cache to the next."""
 
     samples: int = option(20, int, "samples for each problem", within=(1, MAX_POOL))
-    limit: int | None = option(None, int, "use the first LIMIT problems", within=(1, 10**9))
-    early_stop: float | None = option(None, float, "stop at this confidence", within=(0.51, 0.999999))
+    limit: int | None = option(None, int, "use only the first N problems", within=(1, 10**9))
+    early_stop: float | None = option(
+        None, float, "stop a problem once its leader has this chance of winning", within=(0.51, 0.999999)
+    )
 
 
 @dataclass(frozen=True)
@@ -198,10 +205,10 @@ ADDONS_FOLDER = Path(__file__).resolve().with_name("self_consistency_addons")
 class Addons:
     """What the folder of add-ons fills in, if it is there. The experiment needs none of it."""
 
-    answer_types: dict[str, AnswerType] = field(default_factory=dict)
+    answer_types: dict[str, Callable[[], AnswerType]] = field(default_factory=dict)
     load_problems: Callable[[Path, Layout], tuple[list[Problem], str]] | None = None
     load_pool: Callable[[Path, Layout], Run] | None = None
-    fast_batch: Callable[[], type[Batch]] | None = None  # called once MLX is imported
+    fast_batch: Callable[[], type[Batch]] | None = None  # called only once MLX is imported
     server: Callable[[Settings, Runtime], Source] | None = None
     early_stopping: Callable[[Run, Plan], Quota] | None = None
     figures: list[Callable[[Result, Pools, Analysis], None]] = field(
@@ -209,9 +216,12 @@ class Addons:
     )  # each adds to a result
     headlines: list[Section] = field(default_factory=list)  # for a report that has no maj@N
     sections: list[Section] = field(default_factory=list)  # at the end of the report
+    format_comparison: Callable[[Any], str] | None = None
     commands: list[Command] = field(default_factory=list)
     exports: list[Export] = field(default_factory=list)
-    names: dict[str, object] = field(default_factory=dict)  # served as attributes of this module
+    names: dict[str, Callable[[], object]] = field(
+        default_factory=dict
+    )  # served as attributes of this module
 
 
 ADDONS = Addons()
@@ -899,7 +909,7 @@ NUMBERS = AnswerType("the final number", stated_number, closing_number)
 def answer_type_named(name: str) -> AnswerType:
     if name != "number" and name not in ADDONS.answer_types:
         raise missing_addons(f"the answer type {name}")
-    return ADDONS.answer_types.get(name, NUMBERS)
+    return NUMBERS if name == "number" else ADDONS.answer_types[name]()
 
 
 def extract_answer(
@@ -1764,8 +1774,9 @@ def model_name(settings: Settings) -> str:
     return f"{settings.model} with {settings.adapter_path}" if settings.adapter_path else settings.model
 
 
-def analyze(run: Run, analysis: Analysis = Analysis(), plan: Plan | None = None) -> Result:
+def analyze(run: Run | str | Path, analysis: Analysis = Analysis(), plan: Plan | None = None) -> Result:
     """Every figure of the report, for the finished problems of a plan."""
+    run = run if isinstance(run, Run) else load(run)
     plan = plan or best_plan(run)
     if not (ids := quota(run, plan).finished()):
         raise UserError(f"{run.name} has no finished problem with {counted(plan.samples, 'sample')} yet")
@@ -1981,7 +1992,7 @@ def outcome_section(result: Result) -> Iterator[str]:
         "The whole pool's vote rescued problems that greedy got wrong, and broke ones that it got right. "
         f"Stuck means wrong both ways: {kinds}."
     ]
-    for name in ("broken", "systematic"):
+    for name in ("rescued", "broken", "systematic"):
         if ids := [str(p["id"]) for p in result["per_problem"] if name in (p["outcome"], p["stuck"])]:
             lines.append(f"- {name.capitalize()} ids: {', '.join(ids)}")
     yield "## The vote against greedy"
@@ -2002,8 +2013,11 @@ def steps_section(result: Result) -> Iterator[str]:
         yield paragraph("Each gain is paired by problem, and returns diminish where the last column falls.")
 
 
-def format_report(result: Result) -> str:
-    """The result of `analyze` as Markdown that also reads well in a terminal."""
+def format_report(result: Result | Mapping[str, Any]) -> str:
+    """The result of `analyze`, or of `compare`, as Markdown that also reads well in a terminal."""
+    if "runs" in result and ADDONS.format_comparison:
+        return ADDONS.format_comparison(result)
+    result = cast(Result, result)
     sections = [heading_section, accuracy_section, *ADDONS.headlines, cost_section, outcome_section]
     if result["pool"] > 1:
         sections += [steps_section, *ADDONS.sections]
@@ -2111,9 +2125,10 @@ def load_model(settings: Settings) -> tuple[Any, Any, float]:
         options = {"adapter_path": settings.adapter_path, "lazy": True, "return_config": True}
         loaded: Any = load(settings.model, {"trust_remote_code": False}, **options)
     except Exception as error:  # the hub, transformers and mlx-lm each raise their own kinds
+        cause = clip(str(error).strip().partition("\n")[0], 160)
         raise UserError(
-            f"cannot load the model {model_name(settings)}: {' '.join(str(error).split())}\n"
-            "Check the name and your network connection, or give --model a local folder."
+            f"cannot load the model {model_name(settings)}: {cause}\n"
+            f"Check the name and your network, or try a small model:\n  {Path(sys.argv[0]).name} {SMALL_RUN}"
         ) from error
     model, tokenizer, config = loaded
     if END_OF_TEXT in tokenizer.get_added_vocab():  # a conversion may list only the end of a chat turn
@@ -2846,8 +2861,8 @@ class Decoder:
 
 class LocalModel:
     def __init__(self, settings: Settings, runtime: Runtime) -> None:
-        if settings.extra or settings.send_seeds or runtime.api_key_env:
-            raise UserError("--extra, --send-seeds and --api-key-env need --base-url")
+        if settings.extra or settings.send_seeds or runtime.api_key_env or runtime.timeout:
+            raise UserError("--extra, --send-seeds, --api-key-env and --timeout need --base-url")
         self.settings, self.runtime = replace(settings, model=os.path.normpath(settings.model)), runtime
         self.name, self.as_typed = Path(self.settings.model).name, settings.model
 
@@ -3124,6 +3139,15 @@ def generate(
 # ---- The command line ----------------------------------------------------------------
 
 
+METAVARS = {int: "N", float: "X", json_object: "JSON"}
+MODEL_OPTIONS = "model adapter_path prompt system_prompt chat_template_config raw"
+SAMPLING_OPTIONS = "temperature top_p top_k min_p max_tokens seed"
+SERVER_OPTIONS = "base_url api_key_env extra send_seeds timeout"
+FIELD_OPTIONS = "question_field answer_field choices_field answer_type answer_index data_config data_split"
+ANALYSIS_OPTIONS = "n ties trials resamples"
+ADDON_OPTIONS = f"{SERVER_OPTIONS} {FIELD_OPTIONS} completions_field early_stop"
+
+
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # An unknown flag is quoted with its value, which may be a key or a URL with a password.
@@ -3133,23 +3157,34 @@ class Parser(argparse.ArgumentParser):
             raise missing_addons(f"{message}. Any other command or flag")
         raise UserError(message)
 
-    def add_options(self, *groups: type[Options], only: Sequence[str] = ()) -> None:
-        for spec in (spec for group in groups for spec in fields(group)):
-            if not only or spec.name in only:
-                parse, summary = spec.metadata["parse"], spec.metadata["summary"]
-                summary += f" (default: {spec.default})" if spec.default else ""
-                typed = {"type": parse, "choices": spec.metadata.get("choices")}
-                how = {"action": "store_true"} if parse is bool else typed
-                self.add_argument(flag(spec.name), default=spec.default, help=summary, **how)
+    def add_options(self, title: str, names: str) -> Any:
+        """A group of flags, by the names of their settings."""
+        group = self.add_argument_group(title)
+        specs = {spec.name: spec for options in Options.__subclasses__() for spec in fields(options)}
+        for spec in (specs[name] for name in names.split()):
+            parse, summary = spec.metadata["parse"], spec.metadata["summary"]
+            summary += f" (default: {spec.default})" if spec.default else ""
+            if spec.name in ADDON_OPTIONS.split() and not ADDONS.commands:
+                summary = argparse.SUPPRESS  # but accepted, so that it can say what it needs
+            typed = {
+                "type": parse,
+                "choices": spec.metadata.get("choices"),
+                "metavar": spec.metadata.get("metavar", METAVARS.get(parse)),
+            }
+            how = {"action": "store_true"} if parse is bool else typed
+            group.add_argument(flag(spec.name), default=spec.default, help=summary, **how)
+        return group
 
-    def add_exports(self) -> None:
+    def add_report_options(self) -> None:
+        group = self.add_options("the report", ANALYSIS_OPTIONS)
         for export in ADDONS.exports:
-            self.add_argument(flag(export.name), type=Path, metavar="FILE", help=export.summary)
+            group.add_argument(flag(export.name), type=Path, metavar="FILE", help=export.summary)
 
 
 class Command(NamedTuple):
     name: str
     summary: str
+    example: str
     add_flags: Callable[[Parser], None]
     execute: Callable[[argparse.Namespace], None]
 
@@ -3184,7 +3219,15 @@ def print_result(result: Value, format_text: Callable[[Value], str], args: argpa
 
 
 def chosen_exports(args: argparse.Namespace) -> list[tuple[Export, Path]]:
-    return [(export, path) for export in ADDONS.exports if (path := getattr(args, export.name))]
+    chosen = [(export, path) for export in ADDONS.exports if (path := getattr(args, export.name))]
+    read = [path for name in ("file", "data", "out") if (path := getattr(args, name, None))]
+    for export, path in chosen:
+        if any(
+            path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other))
+            for other in read
+        ):
+            raise UserError(f"{flag(export.name)} would overwrite {path}, which this command reads")
+    return chosen
 
 
 def report(run: Run, plan: Plan, args: argparse.Namespace) -> None:
@@ -3200,12 +3243,20 @@ def report(run: Run, plan: Plan, args: argparse.Namespace) -> None:
 
 
 def add_run_flags(parser: Parser) -> None:
-    parser.add_options(Settings, Plan, Runtime, Layout, Analysis)
-    parser.add_argument(
-        "--data", type=Path, default=BUNDLED_PROBLEMS, help="problems (default: 150 of GSM8K)"
+    extent = parser.add_options("how much to run", "samples limit early_stop batch_size retime")
+    extent.add_argument(
+        "--data",
+        type=Path,
+        default=BUNDLED_PROBLEMS,
+        metavar="FILE",
+        help="the problems (default: 150 of GSM8K)",
     )
-    parser.add_argument("--out", type=Path, help="the cache (default: in results/, named from the settings)")
-    parser.add_exports()
+    extent.add_argument("--out", type=Path, metavar="FILE", help="the cache (default: a name in results/)")
+    parser.add_options("the model and its prompt", MODEL_OPTIONS)
+    parser.add_options("sampling", SAMPLING_OPTIONS)
+    parser.add_report_options()
+    parser.add_options("how to read --data", FIELD_OPTIONS)
+    parser.add_options("a server, in place of MLX", SERVER_OPTIONS)
 
 
 def execute_run(args: argparse.Namespace) -> None:
@@ -3222,10 +3273,12 @@ def execute_run(args: argparse.Namespace) -> None:
 
 def add_analyze_flags(parser: Parser) -> None:
     parser.add_argument("file", type=Path, nargs="?", help="default: the one in results/ that was last run")
-    parser.add_argument("--samples", type=int, help="use the first SAMPLES samples of each problem")
-    parser.add_options(Plan, only=["limit"])
-    parser.add_options(Layout, Analysis)
-    parser.add_exports()
+    extent = parser.add_options("how much to analyse", "limit")
+    extent.add_argument(
+        "--samples", type=int, metavar="N", help="use only the first N samples of each problem"
+    )
+    parser.add_report_options()
+    parser.add_options("how to read a plain pool", f"completions_field {FIELD_OPTIONS}")
 
 
 def execute_analyze(args: argparse.Namespace) -> None:
@@ -3236,21 +3289,39 @@ def execute_analyze(args: argparse.Namespace) -> None:
 
 
 COMMANDS = [
-    Command("run", "generate what the cache lacks, then analyse it", add_run_flags, execute_run),
-    Command("analyze", "analyse a cache or a plain pool, with no model", add_analyze_flags, execute_analyze),
+    Command("run", "generate what the cache lacks, then analyse it", SMALL_RUN, add_run_flags, execute_run),
+    Command(
+        "analyze",
+        "analyse a cache or a plain pool, with no model",
+        "analyze --ties first",
+        add_analyze_flags,
+        execute_analyze,
+    ),
 ]
 
 
-def make_parser() -> Parser:
+def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
     parser = Parser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("--version", action="version", version=__version__)
     parsers = parser.add_subparsers(dest="command", required=True)
-    for name, summary, add_flags, execute in COMMANDS + ADDONS.commands:
-        added = parsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    for name, summary, example, add_flags, execute in COMMANDS + ADDONS.commands:
+        added = parsers.add_parser(
+            name,
+            help=summary,
+            usage=f"{parser.prog} {name} [options]\n\nFor example:\n  {parser.prog} {example}",
+            description=summary,
+            allow_abbrev=False,
+        )
         added.add_argument("--json", action="store_true", help="print JSON in place of text")
         added.set_defaults(execute=execute)
-        add_flags(added)
-    return parser
+        if name in argv[:1]:  # which spares loading the add-ons of other commands
+            add_flags(added)
+    return parser.parse_args(argv)
+
+
+def close_output() -> None:
+    """After a broken pipe, since Python would flush to it again at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -3258,14 +3329,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
-        args = make_parser().parse_args(argv)
+        args = parse_flags(sys.argv[1:] if argv is None else argv)
         args.execute(args)
         return 0
     except KeyboardInterrupt:
         tell("\nInterrupted. A run keeps what had finished: run the same command again to resume.")
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit
+        close_output()
         tell("The output pipe closed early. To keep all of the output, send it to a file.")
         return 141
     except OSError as error:
@@ -3297,7 +3368,7 @@ def load_addons() -> None:
 def __getattr__(name: str) -> Any:
     """A notebook finds `ask`, `compare` and the like here, though add-ons define them."""
     if name in ADDONS.names:
-        return ADDONS.names[name]
+        return ADDONS.names[name]()
     message = f"module {__name__!r} has no attribute {name!r}"
     raise AttributeError(message if ADDONS.names else missing_addons(f"{message}: any other name"))
 

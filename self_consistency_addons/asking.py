@@ -7,7 +7,9 @@ from collections import deque
 from dataclasses import replace
 
 from self_consistency import (
-    Command,
+    MODEL_OPTIONS,
+    SAMPLING_OPTIONS,
+    SERVER_OPTIONS,
     Completion,
     Engine,
     Layout,
@@ -97,8 +99,7 @@ def execute(args: argparse.Namespace) -> None:
 
 def add_flags(parser: Parser) -> None:
     parser.add_argument("question")
-    parser.add_options(Settings, Runtime)
-    parser.add_options(Plan, Layout, only=["samples", "early_stop", "answer_type"])
-
-
-COMMAND = Command("ask", "vote on one new question", add_flags, execute)
+    parser.add_options("the vote", "samples early_stop answer_type batch_size")
+    parser.add_options("the model and its prompt", MODEL_OPTIONS)
+    parser.add_options("sampling", SAMPLING_OPTIONS)
+    parser.add_options("a server, in place of MLX", SERVER_OPTIONS)

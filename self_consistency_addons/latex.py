@@ -81,8 +81,6 @@ def math_answers(run: Run, requests: Sequence[Request]) -> list[str | None]:
 
 
 def add_figures(result: Result, pools: Pools, analysis: Analysis) -> None:
-    if result["answer_type"] != "math":
-        return
     answers = filter(None, {*chain(*pools.answers), *pools.greedy_answers, *pools.golds})
     if slow := sorted(answer for answer in answers if read_formula(answer).timed_out):
         result["notes"].append(

@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-from itertools import cycle, islice
+import math
+import textwrap
+from itertools import cycle
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from self_consistency import (
-    Export,
-    Plan,
-    Result,
-    UserError,
-    clip,
-    contrast,
-    counted,
-    data_and_type,
-    printable,
-    title,
-)
-from self_consistency_addons.comparison import Comparison, run_label
+from self_consistency import Json, Plan, Result, UserError, clip, counted, data_and_type, printable, title
+from self_consistency_addons.comparison import ComparedRun, Comparison
 from self_consistency_addons.extras import require_extra
 from self_consistency_addons.stopping_report import THRESHOLDS
 
@@ -29,6 +20,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+COLUMN = 3.4  # inches: a figure fills one column of a paper, with its panels stacked
+GREEDY_PLACE = 0.45  # on the axis of N
+MARKERS = "os^Dv<>PX*"
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 
 
@@ -38,49 +32,77 @@ def check_plot_path(path: str | Path | None) -> None:
         raise UserError(f"--plot needs a .png, .svg or .pdf file in a folder that exists, not {path}")
 
 
-def draw_run(result: Result, by_n: Axes, by_cost: Axes) -> tuple[str, bool]:
-    """Returns the title, and whether the cost is in tokens."""
+def draw_run(result: Result, figure: Figure) -> str:
+    """Returns the title. pass@N has a panel of its own, since on one scale it would flatten the vote."""
     if not (result["majority"] and result["stopping"]):
         raise UserError("--plot needs gold answers and full pools, without early stopping")
-    ns, entries = np.array(result["vote_sizes"]), result["majority"].values()
-    tokens = result["cost"][str(ns[0])]["tokens"] if result["cost"] else None
-    per_sample = tokens / ns[0] / result["problems"] if tokens else 1
-    accuracy = [entry["accuracy"] for entry in entries]
+    votes, best = figure.subplots(2, sharex=True, height_ratios=[5, 2])
+    ns, entries, stops = result["vote_sizes"], result["majority"].values(), result["stopping"]
     lower, upper = zip(*(entry["ci"] for entry in entries), strict=True)
-    for axes, xs in ((by_n, ns), (by_cost, ns * per_sample)):
-        axes.plot(xs, accuracy, "o-", color=COLOURS[0], label="maj@N")
-        axes.fill_between(xs, lower, upper, color=COLOURS[0], alpha=0.15, linewidth=0, label="95% interval")
-        if result["greedy"]:
-            axes.axhline(result["greedy"]["accuracy"], color="0.35", linestyle="--", label="greedy")
-    by_n.plot(ns, [entry["pass"] for entry in entries], "s:", color=COLOURS[2], label="pass@N")
-    stops = result["stopping"]
-    samples = [(stop["token_share"] or 0) * result["pool"] if tokens else stop["samples"] for stop in stops]
-    label = f"early stopping,\nconfidence {THRESHOLDS[0]} to {THRESHOLDS[-1]}"
-    stopped = [stop["accuracy"] for stop in stops]
-    by_cost.plot(np.multiply(samples, per_sample), stopped, "^-", color=COLOURS[1], label=label)
+    votes.plot(ns, [entry["accuracy"] for entry in entries], "o-", color=COLOURS[0], label="maj@N")
+    votes.fill_between(ns, lower, upper, color=COLOURS[0], alpha=0.15, linewidth=0, label="95% interval")
+    if result["greedy"]:
+        votes.axhline(result["greedy"]["accuracy"], color="0.35", linestyle="--", label="greedy")
+    points = [stop["samples"] for stop in stops], [stop["accuracy"] for stop in stops]
+    votes.plot(*points, "^", color=COLOURS[1], label=f"early stop, P {THRESHOLDS[0]} to {THRESHOLDS[-1]}")
+    votes.set(ylabel="Accuracy, %")
+    if tokens := result["cost"] and result["cost"][str(ns[0])]["tokens"]:
+        each = tokens / ns[0] / result["problems"]
+        above = votes.secondary_xaxis("top", (lambda n: np.multiply(n, each), lambda t: np.divide(t, each)))
+        above.set_xlabel("Generated tokens per problem")
+    best.plot(ns, [entry["pass"] for entry in entries], "s:", color=COLOURS[2])
+    best.set(xlabel="Samples per problem, N", ylabel="pass@N, %", xlim=(0, None))
+    best.locator_params(axis="x", integer=True, nbins=6, steps=[1, 2, 5, 10])
     extent = counted(result["problems"] + result["unfinished"], "problem")
     if result["unfinished"]:
         extent = f"{result['problems']:,} of {extent}"
-    return f"{title(result)}, {extent}\n{data_and_type(result)}", bool(tokens)
+    return f"{clip(title(result).rpartition('/')[2], 40)}, {extent}\n{data_and_type(result)}"
 
 
-def draw_comparison(result: Comparison, by_n: Axes, by_cost: Axes) -> tuple[str, bool]:
-    in_tokens = all(run["tokens"] for run in result["runs"])
-    shown = {name: contrast(values) for name, values in (result["settings"] or {}).items()}
-    for index, (run, colour) in enumerate(zip(result["runs"], cycle(COLOURS))):
-        traits = [f"{name} {clip(values[index], 40)}" for name, values in islice(shown.items(), 2)]
-        if not (traits and run["has_settings"]):
-            traits = [clip(Path(run["file"]).name, 40)]
-        label = printable(f"{run_label(index)}: " + "\n".join(traits))
-        curve = {float(n): accuracy for n, accuracy in run["majority"].items()}
-        curve[run["samples"]] = run["vote"]["accuracy"]
-        per_sample = (run["tokens"] or 0) / run["samples"] if in_tokens else 1
-        for axes, scale in ((by_n, 1), (by_cost, per_sample)):
-            xs = [n * scale for n in curve]
-            axes.plot(xs, list(curve.values()), "o-", color=colour, label=label)
-            if run["greedy"]:
-                axes.axhline(run["greedy"]["accuracy"], color=colour, linestyle="--", linewidth=0.8)
-    return f"maj@N on {counted(result['problems'], 'shared problem')}, with greedy dashed", in_tokens
+def draw_votes(axes: Axes, run: ComparedRun, scale: float, style: Json) -> None:
+    """A run's maj@N and its whole vote, with their intervals, at N times `scale`."""
+    points = {float(n): (accuracy, *run["majority_ci"][n]) for n, accuracy in run["majority"].items()}
+    points[run["samples"]] = run["vote"]["accuracy"], *run["vote"]["ci"]
+    accuracy, lower, upper = np.array(list(points.values())).T
+    xs = np.array(list(points)) * scale
+    axes.plot(xs, accuracy, label=printable(run["name"]), **style)
+    axes.vlines(xs, lower, upper, color=style["color"], linewidth=0.6, alpha=0.6)
+
+
+def draw_comparison(result: Comparison, figure: Figure) -> str:
+    """Returns the title. Tokens get a panel only if the runs' samples differ in length."""
+    from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
+
+    runs = result["runs"]
+    lengths = [(run["tokens"] or 0) / run["samples"] for run in runs]
+    has_tokens = 0 < 1.25 * min(lengths) < max(lengths)
+    by_n, *by_tokens = figure.subplots(1 + has_tokens, sharey=True, squeeze=False)[:, 0]
+    for index, (run, colour, marker) in enumerate(zip(runs, cycle(COLOURS), cycle(MARKERS))):
+        style: Json = {"color": colour, "marker": marker, "markerfacecolor": "white"}
+        # Each run is moved a little sideways, so that equal curves and their intervals all show.
+        aside = min(1.07, 1.35 ** (1 / len(runs))) ** (index - (len(runs) - 1) / 2)
+        draw_votes(by_n, run, aside, style)
+        if greedy := run["greedy"]:
+            by_n.plot(GREEDY_PLACE * aside, greedy["accuracy"], color=colour, marker=marker)
+            by_n.vlines(GREEDY_PLACE * aside, *greedy["ci"], color=colour, linewidth=0.6, alpha=0.6)
+        for axes in by_tokens:
+            draw_votes(axes, run, lengths[index], style)
+    ticks = {GREEDY_PLACE: "greedy"} if any(run["greedy"] for run in runs) else {}
+    for n in sorted({n for run in runs for n in (*map(int, run["majority"]), run["pool"])}):
+        if n > 1.25 * max(ticks, default=0):
+            ticks[n] = str(n)
+    by_n.set(xscale="log", xlabel="Samples per problem, N", ylabel="Accuracy, %")
+    by_n.set_xticks(list(ticks), list(ticks.values()))
+    by_n.minorticks_off()
+    for axes in by_tokens:
+        axes.set(xscale="log", xlabel="Generated tokens per problem", ylabel="Accuracy, %")
+        axes.xaxis.set(
+            major_locator=LogLocator(subs=(1, 2, 5)),
+            major_formatter=ScalarFormatter(),
+            minor_formatter=NullFormatter(),
+        )
+    extent = f" on {counted(result['problems'], 'shared problem')}" if result["problems"] else ""
+    return f"maj@N{extent}, with 95% intervals"
 
 
 def plot(result: Result | Comparison, path: str | Path | None = None) -> Figure:
@@ -91,25 +113,25 @@ def plot(result: Result | Comparison, path: str | Path | None = None) -> Figure:
     from matplotlib.ticker import PercentFormatter
 
     # Publishers refuse Type 3 fonts, and a name with "$" in it is no formula.
-    with rc_context({"pdf.fonttype": 42, "text.parse_math": False, "lines.markersize": 4}):
-        figure = Figure(figsize=(10, 4), dpi=200, layout="constrained")
-        by_n, by_cost = figure.subplots(1, 2, sharey=True)
-        if "runs" in result:
-            heading, in_tokens = draw_comparison(result, by_n, by_cost)
-        else:
-            heading, in_tokens = draw_run(result, by_n, by_cost)
-        by_n.set(xlabel="Samples in the vote, N", ylabel="Accuracy, %")
-        by_n.yaxis.set_major_formatter(PercentFormatter(1, symbol=""))
-        by_cost.set(xlabel="Generated tokens per problem" if in_tokens else "Samples per problem")
+    fonts: dict[Any, Any] = {"pdf.fonttype": 42, "text.parse_math": False, "font.size": 7.5}
+    with rc_context(fonts | {"lines.markersize": 3.5, "lines.linewidth": 1}):
+        figure = Figure(dpi=200, layout="constrained")
+        heading = draw_comparison(result, figure) if "runs" in result else draw_run(result, figure)
         for axes in figure.axes:
-            axes.set_xlim(left=0)
+            axes.yaxis.set_major_formatter(PercentFormatter(1, symbol=""))
             axes.spines[["top", "right"]].set_visible(False)
             axes.grid(axis="y", alpha=0.25)
-            axes.locator_params(axis="x", integer=True, nbins=6, steps=[1, 2, 5, 10])
-        handles = [handle for axes in figure.axes for handle in axes.get_legend_handles_labels()[0]]
-        lines = {handle.get_label(): handle for handle in handles}  # both panels draw the same ones
-        figure.legend(handles=lines.values(), loc="outside right center", frameon=False, fontsize="small")
-        figure.suptitle(printable(heading), fontsize="medium")
+        handles, labels = figure.axes[0].get_legend_handles_labels()
+        columns = min(len(labels), 4, max(1, 68 // (7 + max(map(len, labels)))))
+        labels = [textwrap.fill(label, 52) for label in labels]
+        figure.legend(
+            handles, labels, loc="outside lower center", ncols=columns, frameon=False, columnspacing=1
+        )
+        figure.suptitle(
+            "\n".join(textwrap.fill(line, 56) for line in printable(heading).split("\n")), fontsize="medium"
+        )
+        legend_lines = math.ceil(sum(1 + label.count("\n") for label in labels) / columns)
+        figure.set_size_inches(COLUMN, 1.1 + 1.45 * len(figure.axes) + 0.16 * legend_lines)
         if path:
             figure.savefig(path)
     return figure
@@ -119,8 +141,3 @@ def check_export(path: Path, plan: Plan | None) -> None:
     check_plot_path(path)
     if plan and plan.early_stop:
         raise UserError("--plot needs full pools: leave out --early-stop")
-
-
-EXPORT = Export(
-    "plot", "also draw a .png, .svg or .pdf", check_export, lambda path, _, result: plot(result, path)
-)

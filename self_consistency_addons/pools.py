@@ -119,8 +119,11 @@ def read_pool(path: Path, records: Sequence[Record], layout: Layout) -> Run:
     return run
 
 
-def load_pool(path: Path, layout: Layout) -> Run:
-    records = read_records(path, layout)
+def run_from_records(path: Path, records: Sequence[Record], layout: Layout) -> Run:
     if records[0].get("format") == FORMAT:  # a cache that was saved again, as UTF-16 or as one array
         return read_cache(str(path), records)
     return read_pool(path, records, layout)
+
+
+def load_pool(path: Path, layout: Layout) -> Run:
+    return run_from_records(path, read_records(path, layout), layout)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from urllib.parse import urlsplit
 
 from self_consistency import (
@@ -227,6 +227,8 @@ class ServedModel:
                 "most servers ignore --adapter-path. Give it to mlx_lm.server when you start that, and "
                 "leave out --model here. On vLLM or SGLang, serve the adapter and name it with --model"
             )
+        if runtime.retime:
+            raise UserError("--retime times a local model, so it does nothing with --base-url")
         if clash := sorted(OWN_FIELDS & set(settings.extra or ())):
             raise UserError(f"--extra cannot set {', '.join(clash)}: the experiment controls that")
         self.url, self.runtime = settings.base_url or "", runtime
@@ -256,13 +258,11 @@ class ServedModel:
 
 
 def add_figures(result: Result, pools: Pools, analysis: Analysis) -> None:
-    run = pools.run
-    if not (run.settings and run.settings.base_url):
-        return
-    name = run.identity.get("served name", run.settings.model)
+    run, settings = pools.run, cast(Settings, pools.run.settings)
+    name = run.identity.get("served name", settings.model)
     # A cache that does not record what was sent had the default model's name in place of none.
     is_unnamed = name == SERVERS_OWN_MODEL or (name == DEFAULT_MODEL and SENT not in run.identity)
-    result["model"] = f"the model at {run.settings.base_url}" if is_unnamed else name
+    result["model"] = f"the model at {settings.base_url}" if is_unnamed else name
     if result["settings"] and SENT in run.identity:
         result["settings"]["sent"] = json.loads(run.identity[SENT])
     if unset := left_to_the_server(run):

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import argparse
 import math
+import shutil
 import textwrap
 from collections import Counter, defaultdict
+from functools import partial
 from pathlib import Path
 from typing import TypedDict
 
 from self_consistency import (
+    FIELD_OPTIONS,
     MAX_POOL,
-    Command,
     Layout,
     Parser,
     Run,
     UserError,
     clip,
+    close_output,
     display_width,
     from_flags,
+    last_run,
     load,
     pad,
     print_result,
@@ -113,14 +117,51 @@ def format_problem(problem: Votes) -> str:
     return printable("\n\n".join(blocks))
 
 
+def wrapped(text: str, width: int) -> list[str]:
+    """Lines of at most this many columns, blank ones left out."""
+    lines = []
+    for line in printable(text.expandtabs(4)).split("\n"):
+        lines += textwrap.wrap(line, width if display_width(line) == len(line) else width // 2)
+    return lines
+
+
+def format_summary(problem: Votes, width: int, height: int) -> str:
+    """What fits a screen: the votes, and how one completion ends for the winner and for the gold answer."""
+    question = wrapped(problem["question"], width)
+    if len(question) > height // 4:
+        question[height // 4 - 1 :] = ["..."]
+    greedy = f". Greedy: {clip(problem['greedy']['answer'] or 'no answer', 24)}" if problem["greedy"] else ""
+    bars = printable(format_votes(problem)).split("\n")
+    if len(bars) > height // 4:
+        bars[height // 4 - 1 :] = [f"and {len(bars) - height // 4 + 1} more"]
+    lines = [f"# Problem {problem['id']}", *question, ""]
+    lines += [printable(f"Gold answer: {clip(problem['gold'] or 'none', 24)}{greedy}"), *bars]
+    first = {sample["answer"]: sample for sample in reversed(problem["completions"])}
+    wanted = dict.fromkeys([*problem["winners"][:1], problem["gold"]] if problem["winners"] else [None])
+    shown = [first[answer] for answer in wanted if answer in first and (answer or not problem["winners"])]
+    room = max(2, (height - len(lines) - 3) // max(1, len(shown)) - 2)
+    for sample in shown:
+        ending = wrapped(sample["text"], width - 4)
+        if len(ending) > room:
+            ending[: len(ending) - room + 1] = ["..."]
+        label = format_completion({**sample, "text": ""}).strip()
+        heading = printable(f"## {clip(sample['answer'] or 'No answer', 24)} {label}")
+        lines += ["", heading, *(f"    {line}" for line in ending)]
+    return "\n".join([*lines, "", "Add --all for every completion, in full."])
+
+
 def execute(args: argparse.Namespace) -> None:
-    print_result(inspect(load(args.file, from_flags(Layout, args)), args.problem), format_problem, args)
+    problem = inspect(load(args.file or last_run(), from_flags(Layout, args)), args.problem)
+    width, height = shutil.get_terminal_size()
+    summary = partial(format_summary, width=max(40, width), height=max(24, height))
+    try:
+        print_result(problem, format_problem if args.all else summary, args)
+    except BrokenPipeError:  # `head` or `less` has seen enough
+        close_output()
 
 
 def add_flags(parser: Parser) -> None:
-    parser.add_options(Layout)
-    parser.add_argument("file", type=Path)
+    parser.add_argument("file", type=Path, nargs="?", help="default: the one in results/ that was last run")
     parser.add_argument("problem", type=int, help="its position in the data, from 0")
-
-
-COMMAND = Command("show", "one problem's votes and completions", add_flags, execute)
+    parser.add_argument("--all", action="store_true", help="print every completion, in full")
+    parser.add_options("how to read a plain pool", f"completions_field {FIELD_OPTIONS}")

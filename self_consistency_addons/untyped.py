@@ -63,8 +63,6 @@ UNTYPED = TEXT._replace(answers=untyped_answers)
 
 
 def winners_section(result: Result) -> Iterator[str]:
-    if result["per_problem"][0]["gold"] is not None:
-        return
     rows = []
     for problem in result["per_problem"]:
         names = ("tie: " if len(problem["winners"]) > 1 else "") + ", ".join(problem["winners"])

@@ -72,3 +72,17 @@ def test_each_principle_of_reading_gives_its_result():
     assert len(examples) == 15
     for reply, votes in examples:
         assert (sc.extract_answer(reply.replace("⏎", "\n")) or "nothing") == votes
+
+
+def test_the_readmes_small_run_is_the_one_that_the_help_and_errors_give(capsys):
+    with pytest.raises(SystemExit):
+        sc.main(["run", "--help"])
+    opening = capsys.readouterr().out.partition("options:")[0]
+    assert sc.SMALL_RUN in opening and sc.SMALL_RUN in README
+
+
+@pytest.mark.parametrize(
+    "args", [["run", "--completions-field", "x"], ["ask", "Why?", "--retime"], ["run", "--timeout", 9]]
+)
+def test_a_flag_that_would_do_nothing_is_refused(cli, args):
+    assert next(arg for arg in args if arg.startswith("--")) in cli(*args).error

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from samples import EVERY_OUTCOME
+from samples import EVERY_OUTCOME, path
 
 import self_consistency as sc
 
@@ -24,14 +24,33 @@ def test_plot(cli, pool, name, start):
 
 
 def test_a_plot_that_cannot_be_made_is_refused_before_sampling(cli, run_args, server, monkeypatch):
-    assert ".png" in cli(*run_args, "--plot", "cache.jsonl").error
+    assert ".png" in cli(*run_args, "--plot", "a.txt").error
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "pip install matplotlib" in cli(*run_args, "--plot", "a.png").error
     assert not server.requests
 
 
-def test_the_plot_has_every_runs_curve(pool):
-    runs = [sc.load(pool(votes, name=f"{len(votes)}.jsonl")) for votes in ("1:2", "1:112", "2:11111")]
-    for axes in sc.plot(sc.compare(runs[0], runs[1:])).axes:
-        curves = [line.get_ydata()[-1] for line in axes.lines if line.get_marker() == "o"]
-        assert curves == [0, 1, 1]
+def test_equal_curves_all_show_with_their_names_and_intervals(pool):
+    files = [pool("1:112", "1:222", name=f"{name}.jsonl") for name in "abc"]
+    figure = sc.plot(sc.compare(files[0], files[1:]))
+    [axes] = figure.axes
+    curves = [line for line in axes.lines if line.get_label() in "abc"]
+    assert [line.get_ydata()[-1] for line in curves] == [0.5] * 3
+    assert len({line.get_marker() for line in curves}) == len({line.get_xdata()[-1] for line in curves}) == 3
+    assert [text.get_text() for text in figure.legends[0].texts] == ["a", "b", "c"] and len(
+        axes.collections
+    ) == 6
+
+
+@pytest.mark.parametrize("tokens, panels", [(11, 1), (30, 2)])
+def test_tokens_get_a_panel_only_where_they_say_something_new(jsonl, tokens, panels):
+    files = [
+        jsonl([{"question": "q", "answer": 1, "completions": [path("1", length)] * 3}], f"{length}.jsonl")
+        for length in (10, tokens)
+    ]
+    assert len(sc.plot(sc.compare(*files)).axes) == panels
+
+
+def test_pass_at_n_leaves_the_votes_scale_alone(pool):
+    votes, best = sc.plot(sc.analyze(pool(*["2:22221"] * 90, *["1:11111"] * 10))).axes
+    assert votes.get_ylim()[1] < 0.5 and best.get_ylim()[1] >= 1

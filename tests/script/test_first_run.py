@@ -142,3 +142,12 @@ def test_a_program_that_imported_mlx_too_early_for_openblas_is_told(first, warne
     program = f"import self_consistency as sc; {first}; sc.import_mlx()"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert ("too early" in done.stderr) == warned
+
+
+def test_a_failed_download_gets_one_line_of_cause_and_a_small_run(cli, monkeypatch):
+    def fail(*_, **__):
+        raise OSError("403 Forbidden\nCannot access content\nat all")
+
+    monkeypatch.setattr("mlx_lm.utils.load", fail)
+    *_, cause, _, command = cli("run", "--limit", 1).error.splitlines()
+    assert cause.endswith("4bit: 403 Forbidden") and command.endswith(sc.SMALL_RUN)

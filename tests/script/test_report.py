@@ -33,7 +33,7 @@ def test_ties_first_follows_the_stored_order(cli, cache):
 def test_the_text_fits_a_terminal_and_names_the_failures(cli, cache):
     text = cli("analyze", cache(*EVERY_OUTCOME)).out
     assert max(map(len, text.splitlines())) <= 80
-    assert "Broken ids: 2" in text and "Systematic ids: 4" in text
+    assert "Rescued ids: 1" in text and "Broken ids: 2" in text and "Systematic ids: 4" in text
 
 
 def test_identical_samples_get_a_warning(cli, cache):
