@@ -30,6 +30,7 @@ import json
 import math
 import os
 import re
+import shlex
 import signal
 import sys
 import textwrap
@@ -72,7 +73,6 @@ __version__ = "0.3.0"
 BUNDLED_PROBLEMS = Path(__file__).with_name("gsm8k_subset.jsonl")  # the first 150 of GSM8K's test split
 DEFAULT_MODEL = "mlx-community/Qwen2.5-1.5B-Instruct-4bit"
 SERVERS_OWN_MODEL = "default_model"  # as mlx_lm.server spells it
-SMALL_RUN = "run --model HuggingFaceTB/SmolLM2-360M-Instruct --limit 8 --samples 5 --max-tokens 256"
 RESULTS = Path("results")
 MAX_POOL = 10_000
 TYPE_NAMES = ("number", "choice", "yesno", "text", "math")
@@ -2116,6 +2116,13 @@ def import_mlx() -> None:
             mx.synchronize()
 
 
+def small_run() -> str:
+    """A command that takes a few minutes on a CPU."""
+    easy = BUNDLED_PROBLEMS.with_name("easy_problems.jsonl")
+    problems = f"--data {shlex.quote(os.path.relpath(easy))}" if easy.exists() else "--limit 2"
+    return f"run --model HuggingFaceTB/SmolLM2-360M-Instruct {problems} --samples 5 --max-tokens 128"
+
+
 def load_model(settings: Settings) -> tuple[Any, Any, float]:
     """The model, with its weights not yet read, its tokenizer and its context length."""
     import_mlx()
@@ -2128,7 +2135,7 @@ def load_model(settings: Settings) -> tuple[Any, Any, float]:
         cause = clip(str(error).strip().partition("\n")[0], 160)
         raise UserError(
             f"cannot load the model {model_name(settings)}: {cause}\n"
-            f"Check the name and your network, or try a small model:\n  {Path(sys.argv[0]).name} {SMALL_RUN}"
+            f"Check the name and your network, or try a small model:\n  {Path(sys.argv[0]).name} {small_run()}"
         ) from error
     model, tokenizer, config = loaded
     if END_OF_TEXT in tokenizer.get_added_vocab():  # a conversion may list only the end of a chat turn
@@ -3289,7 +3296,13 @@ def execute_analyze(args: argparse.Namespace) -> None:
 
 
 COMMANDS = [
-    Command("run", "generate what the cache lacks, then analyse it", SMALL_RUN, add_run_flags, execute_run),
+    Command(
+        "run",
+        "generate what the cache lacks, then analyse it",
+        "run --samples 10 --limit 50",
+        add_run_flags,
+        execute_run,
+    ),
     Command(
         "analyze",
         "analyse a cache or a plain pool, with no model",

@@ -74,11 +74,9 @@ def test_each_principle_of_reading_gives_its_result():
         assert (sc.extract_answer(reply.replace("⏎", "\n")) or "nothing") == votes
 
 
-def test_the_readmes_small_run_is_the_one_that_the_help_and_errors_give(capsys):
-    with pytest.raises(SystemExit):
-        sc.main(["run", "--help"])
-    opening = capsys.readouterr().out.partition("options:")[0]
-    assert sc.SMALL_RUN in opening and sc.SMALL_RUN in README
+def test_the_readmes_small_run_is_the_one_that_an_error_gives(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert sc.small_run() in README and len(sc.load_problems(Path("easy_problems.jsonl"))[0]) == 6
 
 
 @pytest.mark.parametrize(

@@ -150,4 +150,4 @@ def test_a_failed_download_gets_one_line_of_cause_and_a_small_run(cli, monkeypat
 
     monkeypatch.setattr("mlx_lm.utils.load", fail)
     *_, cause, _, command = cli("run", "--limit", 1).error.splitlines()
-    assert cause.endswith("4bit: 403 Forbidden") and command.endswith(sc.SMALL_RUN)
+    assert cause.endswith("4bit: 403 Forbidden") and command.endswith(sc.small_run())
