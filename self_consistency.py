@@ -407,7 +407,7 @@ LANGUAGES = [
         "Question|Problem|Human|User",
     ),
     Language("答え|正解|回答", "は", "問題|質問"),
-    Language("答案|正确选项|故", "是|为|应为|应该是|就是|选", "问题|题目"),
+    Language("答案|正确选项", "是|为|应为|应该是|就是", "问题|题目"),
     Language("정답", "은", "문제|질문"),
     Language("antwort", "ist|lautet", "Frage|Aufgabe", has_decimal_comma=True),
     Language("réponse", "est", "Problème", has_decimal_comma=True),
@@ -556,15 +556,23 @@ LONGEST = 200  # characters in an answer
 BOXES = ("\\boxed", "\\fbox")
 ANSWER_WORDS = {word: language for language in LANGUAGES for word in language.answer.split("|")}
 MARKERS = (*BOXES, "####", *ANSWER_WORDS)
-LINK_WORDS = "|".join(re.escape(word) for language in LANGUAGES for word in language.link.split("|"))
+LINK_WORDS = "|".join(
+    re.escape(word) + r"\b" * word.isascii() for language in LANGUAGES for word in language.link.split("|")
+)
 LINK = re.compile(
     rf"""(?:\ to\ (?:th|your)[\w ]{{1,24}}?)?  (?:\ finale?|\ correcta)?  # "answer to the question"
          [*"\ ]{{0,3}}
-         (?: (?P<verb>{LINK_WORDS}) (?![a-z]{{2}}) [*\ ]{{0,3}} [:,、]?
-           | (?P<mark>[:>\n]) )""",
+         (?: (?P<verb>{LINK_WORDS}) [*\ ]{{0,3}} [:,、]?
+           | (?P<mark>[:\n]) )""",
     re.VERBOSE,
 )
-NOT_AN_ANSWER = re.compile(r"""[#,]|["'.)]\B| ?\**(?:Step\b|\d\d?[.):]\** \**[^\W\d])""")  # after "####"
+# What shows that "####" is no marker.
+NOT_AN_ANSWER = re.compile(
+    r"""[#,] | ["'.)]\B                                   # a longer rule, or a mention in quotes
+      | \ ?\**(?: Step\b | \d\d?[.):]\**\ \**[^\W\d] )    # a heading: "#### 2. Add them" """,
+    re.VERBOSE,
+)
+# The rest of the line, or the next line that has anything on it.
 FIRST_LINE = re.compile(rf"[\s*$]{{0,20}}?([^\s*$][^\n]{{0,{LONGEST}}})")
 BETWEEN_BOXES = re.compile(r"[ $]*(?:,|,? ?(?:\\text\{)? ?(?:and|or) ?\}?)[ $]*(?:\w ?= ?)?")  # "$ or $x="
 SENTENCE_END = re.compile(r"(?:\w\w\w|[\d)*\]])[.!?]\s|[\n。]")  # not the dot of "St. Louis"
@@ -612,28 +620,38 @@ def box_at(text: str, start: int, end: int) -> Statement | None:
     return Statement(start, end, "", "box")
 
 
-def statement_at(text: str, lowered: str, start: int, marker: str) -> Statement | None:
-    end, kind = start + len(marker), "label"
-    if marker in BOXES:
-        return box_at(text, start, end)
-    if marker == "####":
-        if NOT_AN_ANSWER.match(text, end):  # a heading, or a mention of the marker
-            return None
-        kind = "phrase" if text[max(0, start - 3) : start].strip(" *")[-1:] not in ("", "\n") else "label"
-    else:
-        link = LINK.match(lowered, end)
-        is_final = lowered.endswith("final ", 0, start) or lowered.startswith('":', end)  # or a JSON key
-        if not link or lowered.endswith("/", 0, start) or (link["mark"] == "\n" and not is_final):
-            return None
-        end = link.start("verb") if link["verb"] == "cannot" else link.end()
-        if link["verb"] and ANSWER_WORDS[marker] is LANGUAGES[0] and not link[0].endswith(":"):
-            kind = "phrase"
-        elif is_final:
-            kind = "final"
-        if link["mark"] == ">" and (close := lowered.find("</answer>", end, end + 10 * LONGEST)) > 0:
-            return Statement(start, close, text[end:close].strip(), "final")
+def line_after(text: str, start: int, end: int, kind: str) -> Statement | None:
     line = FIRST_LINE.match(text, end)
     return Statement(start, line.end(), line[1], kind) if line and line[1].strip("# ") else None
+
+
+def hashes_at(text: str, start: int, end: int) -> Statement | None:
+    if NOT_AN_ANSWER.match(text, end):
+        return None
+    opens_line = text[max(0, start - 3) : start].strip(" *")[-1:] in ("", "\n")
+    return line_after(text, start, end, "label" if opens_line else "phrase")
+
+
+def words_at(text: str, lowered: str, start: int, end: int) -> Statement | None:
+    if lowered.endswith("<answer>", 0, end + 1):
+        close = lowered.find("</answer>", end, end + 10 * LONGEST)
+        block = Statement(start, close, text[end + 1 : close].strip(), "final") if close > 0 else None
+        return block or line_after(text, start, end + 1, "label")
+    is_final = lowered.endswith("final ", 0, start) or lowered.startswith('":', end)  # or a JSON key
+    link = LINK.match(lowered, end)
+    if not link or (link["mark"] == "\n" and not is_final):  # only "Final Answer" is a heading
+        return None
+    # Only in English can we tell a phrase that states nothing from one that declines to answer.
+    is_phrase = link["verb"] in LANGUAGES[0].link.split("|") and not link[0].endswith(":")
+    end = link.start("verb") if link["verb"] == "cannot" else link.end()
+    return line_after(text, start, end, "phrase" if is_phrase else "final" if is_final else "label")
+
+
+def statement_at(text: str, lowered: str, start: int, marker: str) -> Statement | None:
+    end = start + len(marker)
+    if marker in BOXES:
+        return box_at(text, start, end)
+    return hashes_at(text, start, end) if marker == "####" else words_at(text, lowered, start, end)
 
 
 def find_statements(text: str) -> Iterator[Statement]:
@@ -681,12 +699,11 @@ NUMBER = re.compile(
 # These two end the text before a number. A minus is as in "is -$" and "€-", but not "3-" or "3 -".
 MINUS = re.compile(
     r"""(?: (?:^\ ? | [^\w)%\ ] | [^\d)%]\  | [^\x00-\x7f]) [-–]
-          | minus\  | negative\  | マイナス | [負负] | 마이너스\ ? ) (?:\ ?[$€£¥₹]\ ?)? \Z""",
+          | minus\  | negative\  | マイナス | [負负] | 마이너스\ ? ) (?:[$€£¥₹] | \ ?[$€£¥₹]\ )? \Z""",
     re.VERBOSE,
 )
-AFTER_ALGEBRA = re.compile(
-    r"(?:[√^+×_]|sqrt|frac|\}\{|\bnot|(?:π|pi|\b[a-z]) ?[-/]) ?[{($]?\Z"
-)  # "x - ", "2^"
+# As in "2^", "x - " or "not ".
+AFTER_ALGEBRA = re.compile(r"(?:[√^+×_]|sqrt|frac|\}\{|\bnot|n't|(?:π|pi|\b[a-z]) ?[-/]) ?[{($]?\Z")
 BEFORE_ALGEBRA = re.compile(
     r"""(?:\ ?[-/<>]\ ?)?[abefijknoqrtuvwxyzBEKM](?![a-zA-Z]) | \ [xyz]\b  # 3x and 5k, but 5m is a length
       | \ ?[-/*]?\ ?(?:[√π^+×_]|\\[a-mo-z]|sqrt|pi\b) | !\} | \.\\overline   # 2√3
@@ -709,9 +726,10 @@ NO_QUANTITY = re.compile(
 )
 # What may stand between a marker and its number.
 LEAD = re.compile(
-    r"""(?: [\s*_`"'“「『【<\[({:=+≈~$€£¥₹–-]                        # markup, a currency or a sign
+    r"""(?: [\s*_`"'“「『【<\[({:=+≈~$€£¥₹]     # markup or a currency
+          | [-–] (?:\ [$€£¥₹]\ | (?!\ ))      # a minus, where "- 5" may be an item of a list
           | (?:about|approximately|minus|negative|Rs\.?)\  | マイナス | [負负約约] | 마이너스
-          | [a-zA-Z]\ ?= )*                                        # "x = 5" """,
+          | [a-zA-Z]\ ?= )*                   # "x = 5" """,
     re.VERBOSE,
 )
 # What follows the first term of a sum, such as " apples + 3" or " =", but not " miles / 1 hour".
@@ -719,15 +737,14 @@ SUM = re.compile(
     r"[^\d=,.;]{0,20}?(?:[-+*×÷]|/(?! ?1 [a-z])|\bx\b|% of|\\times|\\cdot|\\div)[ $(]{0,3}\d|[ %]{0,2}="
 )
 SIMPLE = re.compile(r"\$? ?(0|[1-9]\d{0,20})(?:\.(\d\d?))?[ .*$]*", re.ASCII)  # "$18.50."
-
-
 MORE_CLAUSES = re.compile(r"(?: [a-z]+){2}.*[,.]\s", re.DOTALL)  # " bags hold 40 apples, "
-
-
 WITH_POINT = re.compile(r"(?:\d*|[1-9]\d?\d?(?:,\d\d\d)+|\d\d?(?:,\d\d)+,\d\d\d)(?:\.\d+)?")  # 1,200.5
 WITH_COMMA = re.compile(r"(?:\d+|[1-9]\d?\d?(?:\.\d\d\d)+)(?:,\d+)?")  # 1.200,5
 SHOWS_COMMA = re.compile(r"[ $€]\d+,\d\d?(?![\d,)\]])|\d\.\d\d\d[.,]\d")  # " 2,50" or "1.200,5"
 SHOWS_POINT = re.compile(r"\d\.(?:\d\d?|\d{4,})\b|\b0\.\d|\d,\d\d\d[.,]\d")  # "2.50" or "1,200.5"
+SUM_OF_INTEGERS = re.compile(
+    r"(?:^|[^\d.])\d{1,9} ?[-+x×*] ?\d{1,9}[^=./\n]{0,20}= ?\$?([\d.]*\d)"
+)  # 9 + 4 = 13
 
 
 def plain_decimal(value: Fraction | int, places: int | None = None) -> str:
@@ -746,14 +763,12 @@ def has_decimal_comma(reply: Reply, digits: str) -> bool:
     text = reply.text[-4000:]
     if SHOWS_POINT.search(text):
         return False
-    if len(SHOWS_COMMA.findall(text)) > 1 or not WITH_POINT.fullmatch(digits) and digits.count(".") > 0:
+    if len(SHOWS_COMMA.findall(text)) > 1:
         return True
-    if "," in digits and WITH_POINT.fullmatch(digits):  # 1,200: models write that in every language
+    if "," in digits and WITH_POINT.fullmatch(digits):  # models write 1,200 in every language
         return False
-    whole_sum = (
-        rf"(?<![\d.])\d+ ?[-+x×*] ?\d+[^=./\n]{{0,20}}= ?\$?{re.escape(digits)}"  # "900 + 450 = 1.350"
-    )
-    if "." in digits and (digits.endswith(".000") or re.search(whole_sum, text)):
+    is_whole = digits in SUM_OF_INTEGERS.findall(text) or (digits.endswith(".000") and text.count(".000") > 1)
+    if "." in digits and (is_whole or not WITH_POINT.fullmatch(digits)):  # such as 1.250.000
         return True
     return any(word in text.lower() for word, language in ANSWER_WORDS.items() if language.has_decimal_comma)
 

@@ -63,9 +63,8 @@ def load_peer(job: Job) -> tuple[Any, Any, list[Work], Any]:
 
     sc.read_weights(model)
     sampler = make_sampler(sc.Settings.temperature, sc.Settings.top_p)
-    batch_generate(
-        model, tokenizer, [works[0].prompt] * 2, max_tokens=2, sampler=sampler
-    )  # compiles its kernels
+    # This compiles its kernels.
+    batch_generate(model, tokenizer, [works[0].prompt] * 2, max_tokens=2, sampler=sampler)
     return model, tokenizer, works, sampler
 
 

@@ -11,9 +11,8 @@ from self_consistency_addons.words import QUOTES, plain_text, stated_phrase, wit
 LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
 
-OPTION_MARK = re.compile(
-    r"(?:(?<![^\s?？:])|(?<=\\n))\(?([A-Za-z])[).:]"
-)  # "(A)", "A)" or "A.", but not "P(A)"
+# "(A)", "A)" or "A.", but not "P(A)"
+OPTION_MARK = re.compile(r"(?:(?<![^\s?？:])|(?<=\\n))\(?([A-Za-z])[).:]")
 
 
 @lru_cache(maxsize=4)
@@ -51,9 +50,8 @@ OPENING_LETTER = re.compile(
                          | \ (?:because|since|as|is|which)\b ) )""",
     re.VERBOSE,
 )
-SECOND_LETTER = re.compile(
-    r"(?:,? (?:or|and) |, |/|[、或和と]|または)(?:\([A-Za-z]\)|[A-H](?! ?[a-z]))"
-)  # "(A) or (B)"
+# "(A) or (B)"
+SECOND_LETTER = re.compile(r"(?:,? (?:or|and) |, |/|[、或和と]|または)(?:\([A-Za-z]\)|[A-H](?! ?[a-z]))")
 MENTIONED_LETTER = re.compile(
     r"""\s\(([A-Za-z])\)                                                  # "so (B) fits"
       | (?:\*\* | [Oo]ption\  | [Cc]hoice\ ) ([A-Z]) (?!\w | \ [a-z]+\*)  # "**B**", "option B"

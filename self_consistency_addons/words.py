@@ -11,9 +11,8 @@ QUOTES = " \t*_`\"'“”‘’「」『』"
 HEDGE = re.compile(
     r"(?:(?:(?:al)?most|likely|probably|perhaps|certainly|clearly|definitely|therefore|thus),? )*"
 )
-QUOTED = re.compile(
-    r"""[\s*]*["“`「『](.+?)["”`」』]|\s*(.+?)\*\*(?!\d)"""
-)  # "Oslo", or the rest of **Oslo**
+# "Oslo", or the rest of **Oslo**
+QUOTED = re.compile(r"""[\s*]*["“`「『](.+?)["”`」』]|\s*(.+?)\*\*(?!\d)""")
 MARKED = re.compile(r"""(?:["“「]|\*\*)([^"“”*「」]{1,80})(?:["”」]|\*\*)""")  # the same, inside a sentence
 BRACKETED = re.compile(r"[<\[{]([^,<>\[\]{}]*\w[^,<>\[\]{}]*)[>\]}]")  # <Oslo>, but [2,5] is an interval
 # A yes or no that stands alone: "No one knows" is no answer.

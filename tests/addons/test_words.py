@@ -121,6 +121,7 @@ def test_a_choice_is_one_option_of_the_question(text, expected):
         ("yesno", "The answer is no one knows.", None),
         ("yesno", "It could be yes, or no.", None),
         ("yesno", "#### Yes it is", "yes"),
+        ("text", "答えはOsloです。", "oslo"),
         ("text", "The answer is ] >", "] >"),
         ("text", "<answer>Oslo</answer>", "oslo"),
         ("math", r"The roots are \boxed{3} and \boxed{5}.", "3, 5"),

@@ -134,6 +134,11 @@ def test_drafts_never_vote(opens, closes):
         ("analysisThe answer is 30. But wait", None),
         ("#### 9\nHalf of 24 is 12.\nThe final answer is that she has 12 hens.", "12"),
         ("The final answer is $-15.", "-15"),
+        ("She buys:\n- $18 of hats", "18"),
+        ("The answer is - 7", None),
+        ("The answer isn't 5.", None),
+        ("9 x 2 = 18\n#### 18.000", "18"),
+        ("3 x 12.000 = 36.000\n#### 36.000", "36000"),
     ],
 )
 def test_other_replies_of_the_same_kinds(text, expected):
