@@ -205,23 +205,23 @@ ADDONS_FOLDER = Path(__file__).resolve().with_name("self_consistency_addons")
 class Addons:
     """What the folder of add-ons fills in, if it is there. The experiment needs none of it."""
 
+    # Other data
     answer_types: dict[str, Callable[[], AnswerType]] = field(default_factory=dict)
     load_problems: Callable[[Path, Layout], tuple[list[Problem], str]] | None = None
     load_pool: Callable[[Path, Layout], Run] | None = None
+    # Other ways to sample
     fast_batch: Callable[[], type[Batch]] | None = None  # called only once MLX is imported
     server: Callable[[Settings, Runtime], Source] | None = None
     early_stopping: Callable[[Run, Plan], Quota] | None = None
-    figures: list[Callable[[Result, Pools, Analysis], None]] = field(
-        default_factory=list
-    )  # each adds to a result
+    # More results
+    figures: list[Callable[[Result, Pools, Analysis], None]] = field(default_factory=list)
     headlines: list[Section] = field(default_factory=list)  # for a report that has no maj@N
     sections: list[Section] = field(default_factory=list)  # at the end of the report
     format_comparison: Callable[[Any], str] | None = None
+    # More commands, more files to write, and more attributes of this module
     commands: list[Command] = field(default_factory=list)
     exports: list[Export] = field(default_factory=list)
-    names: dict[str, Callable[[], object]] = field(
-        default_factory=dict
-    )  # served as attributes of this module
+    names: dict[str, Callable[[], object]] = field(default_factory=dict)
 
 
 ADDONS = Addons()
@@ -2679,7 +2679,8 @@ class Decoder:
         self.prompts = [encode_prompt(self.tokenizer, prompt, settings, date) for prompt in prompts]
         self.check_prompts(context)
         self.device = str(mx.device_info().get("device_name", mx.default_device()))
-        self.draw, self.limits = Draw(settings), dict[Request, int]()
+        self.draw = Draw(settings)
+        self.limits: dict[Request, int] = {}  # on the tokens of the rehearsal's rows
         self.plain = Batch(self.model, self.draw)
         self.size_batch(runtime.batch_size)
         mx.set_cache_limit(SPARE_BUFFERS)
@@ -2723,9 +2724,7 @@ class Decoder:
             for problem, limits in enumerate(REHEARSAL.values())
             for sample, limit in enumerate(limits)
         }
-        stage.draw = Draw(
-            Settings(temperature=3, top_p=1)
-        )  # so hot that the samples of a prompt part at once
+        stage.draw = Draw(Settings(temperature=3, top_p=1))  # so that a prompt's samples part at once
         # No model has 11 heads, so nothing broadcasts by luck over 11 rows.
         stage.batch_size = stage.first_size = min(11, self.first_size)
         try:
@@ -2757,9 +2756,8 @@ class Decoder:
 
     def new_row(self, request: Request) -> Row:
         stream = None if request.sample is None else request.random(self.settings.seed)
-        return Row(
-            request, stream, self.prompts[request.problem], self.limits.get(request, self.settings.max_tokens)
-        )
+        limit = self.limits.get(request, self.settings.max_tokens)
+        return Row(request, stream, self.prompts[request.problem], limit)
 
     def tokens_of(self, completion: Completion, prompt: list[int]) -> list[list[int]]:
         """The ways that a stored text may have been drawn: it lacks the tokens that ended it."""
@@ -2882,6 +2880,8 @@ class Decoder:
 
 
 class LocalModel:
+    """The `Source` for MLX: a name on the hub, or a folder."""
+
     def __init__(self, settings: Settings, runtime: Runtime) -> None:
         if settings.extra or settings.send_seeds or runtime.api_key_env or runtime.timeout:
             raise UserError("--extra, --send-seeds, --api-key-env and --timeout need --base-url")
@@ -2940,17 +2940,12 @@ class Experiment(NamedTuple):
 def settings_for(experiment: Experiment, run: Run) -> Settings:
     """Gold answers that are now read as another type keep the built-in prompt of their samples."""
     settings = experiment.source.settings
-    built_in = [
-        resolve_prompt(replace(settings, prompt=None), name) for name in ("number", *ADDONS.answer_types)
-    ]
+    unprompted = replace(settings, prompt=None)
+    built_in = [resolve_prompt(unprompted, name) for name in ("number", *ADDONS.answer_types)]
     same_golds = experiment.problems[0].gold and not changed_golds(run, experiment.problems)
     type_was_chosen = same_golds and run.answer_type != experiment.answer_type
-    if (
-        experiment.prompt_is_inferred
-        and not type_was_chosen
-        and run.settings
-        and run.settings.prompt in built_in
-    ):
+    may_keep = experiment.prompt_is_inferred and not type_was_chosen
+    if may_keep and run.settings and run.settings.prompt in built_in:
         return replace(settings, prompt=run.settings.prompt)
     return settings
 
