@@ -128,8 +128,8 @@ def wrapped(text: str, width: int) -> list[str]:
 def format_summary(problem: Votes, width: int, height: int) -> str:
     """What fits a screen: the votes, and how one completion ends for the winner and for the gold answer."""
     question = wrapped(problem["question"], width)
-    if len(question) > height // 4:
-        question[height // 4 - 1 :] = ["..."]
+    if len(question) > height // 5:
+        question[height // 5 - 1 :] = ["..."]
     greedy = f". Greedy: {clip(problem['greedy']['answer'] or 'no answer', 24)}" if problem["greedy"] else ""
     bars = printable(format_votes(problem)).split("\n")
     if len(bars) > height // 4:
