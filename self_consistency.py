@@ -372,7 +372,7 @@ def expected_waits(lengths: Floats, timings: Timings) -> dict[int, float]:
     """For each N, the mean seconds until all of N samples have ended, from [problems, pool] lengths."""
     ranked = np.sort(lengths, axis=1).mean(axis=0)[::-1]  # the mean length of the k-th longest sample
     rows = np.arange(len(ranked) + 1)
-    timed = np.maximum.accumulate([0, *timings.step])  # more rows are never quicker
+    timed = np.maximum.accumulate([0, *timings.step])  # since older timings may dip
     step = np.interp(rows, [0, *timings.rows], timed) * np.maximum(1, rows / timings.rows[-1])
     waits = {}
     for n in range(len(ranked), 0, -1):
@@ -2150,7 +2150,8 @@ def load_model(settings: Settings) -> tuple[Any, Any, float]:
         cause = clip(str(error).strip().partition("\n")[0], 160)
         raise UserError(
             f"cannot load the model {model_name(settings)}: {cause}\n"
-            f"Check the name and your network, or try a small model:\n  {Path(sys.argv[0]).name} {small_run()}"
+            "Check the name and your network, or try a small model:\n"
+            f"  {Path(sys.argv[0]).name} {small_run()}"
         ) from error
     model, tokenizer, config = loaded
     if END_OF_TEXT in tokenizer.get_added_vocab():  # a conversion may list only the end of a chat turn
@@ -2655,7 +2656,8 @@ def time_question(decoder: Decoder, samples: int) -> Timings:
         noise = max(float((next_least / least).max()) - 1, shortfall(least.tolist()))
     if noise > MOST_NOISE:
         tell("warning: the machine is too busy to time. For the Cost table's waits, run again with --retime.")
-    return Timings(decoder.device, round(prefill, 6), counts, least.round(6).tolist(), round(noise, 3))
+    step = np.maximum.accumulate(least)  # more rows are never quicker
+    return Timings(decoder.device, round(prefill, 6), counts, step.round(6).tolist(), round(noise, 3))
 
 
 # ---- The MLX decoder -----------------------------------------------------------------

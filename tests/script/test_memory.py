@@ -96,7 +96,8 @@ def test_long_rows_stay_within_memory(tiny, branches, name, samples):
     completions = dict(batched.generate(deque(requests), tick))
     assert [completion.tokens for completion in completions.values()] == [270] * 8
     pages = 64 * 2**14  # Metal rounds each buffer up to 16 KB, and a step holds fewer than 64 of them
-    assert spare / 2 < max(used) - before < spare + pages * mx.metal.is_available()
+    masks = 2 * 4 * 2200  # two steps' worth, a byte for each head and token; `WORKSPACE` covers them
+    assert spare / 2 < max(used) - before < spare + masks + pages * mx.metal.is_available()
 
 
 def test_the_reserve_for_growth_is_mlx_lms_own_step():
