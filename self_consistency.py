@@ -538,16 +538,21 @@ def respell(text: str) -> str:
     return text.replace("{,}", ",")
 
 
-STEP = re.compile(r"\n[ \t*#]{0,12}(?:Step (\d\d?)\b|(\d\d?)[.)]\** +(?=\S))")  # "Step 2" or "2. "
+STEP = re.compile(r"\n([ \t*#]{0,12}(?:Step \d\d?\b|\d\d?[.)]\** +(?=\S)))")  # "Step 2" or "2. "
 
 
 def without_step_numbers(text: str) -> str:
     """The 4 of "4. Write the total" is no answer. A number that is in no sequence may be one."""
-    lines = "\n" + text
-    steps = {int(named or listed) for named, listed in STEP.findall(lines)}
-    if not (in_sequence := {step for step in steps if steps & {step - 1, step + 1}}):
+    parts = STEP.split("\n" + text)  # text, a label, text, and so on
+    labels = parts[1::2]
+    if len(labels) < 2:
         return text
-    return STEP.sub(lambda found: "\n" if int(found[1] or found[2]) in in_sequence else found[0], lines)[1:]
+    steps = [int(label.strip(" \t*#.)Step")) for label in labels]
+    neighbours = {step + side for step in steps for side in (-1, 1)}
+    parts[1::2] = [
+        "\n" if step in neighbours else "\n" + label for step, label in zip(steps, labels, strict=True)
+    ]
+    return "".join(parts)[1:]
 
 
 # ---- Stage 2: statements -------------------------------------------------------------
