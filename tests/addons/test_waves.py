@@ -22,6 +22,7 @@ import self_consistency as sc
 from self_consistency_addons import waves
 
 # The script's own tests of its decoder, here with waves.
+test_architectures = test_decoder.test_other_architectures_match_mlx_lm
 test_samples = test_decoder.test_a_sample_depends_only_on_its_seed_problem_and_number
 test_queueing = test_decoder.test_each_step_is_queued_before_the_last_is_read
 test_threads = test_decoder.test_a_notebook_may_generate_from_any_thread
@@ -42,15 +43,9 @@ def test_rows_that_join_and_leave_match_mlx_lm(model, monkeypatch, batch_size, m
     assert_matches_mlx_lm(batched, completions)
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["fused-float16", "large_groups", "sliding", "hybrid", "recurrent", "own_attention", "reads_values"],
-)
-def test_other_architectures_match_mlx_lm(tiny, branches, name):
-    batched = decoder(tiny(name), temperature=5, top_p=1)
-    assert is_fast(batched) == (name != "own_attention")
-    assert batched.batch_size == 8
-    assert_matches_mlx_lm(batched, complete(batched))
+@pytest.mark.parametrize("name", ["fused-float16", "sliding", "hybrid", "own_attention"])
+def test_waves_serve_any_model_that_leaves_attention_to_mlx_lm(tiny, branches, name):
+    assert is_fast(decoder(tiny(name))) == (name != "own_attention")
 
 
 def test_mlx_lm_is_left_as_it_was(model):
