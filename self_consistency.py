@@ -1205,7 +1205,7 @@ class Quota:
 
     def missing(self, problem: int) -> list[Request]:
         wanted = [Request(problem, None)] if self.run.has_greedy else []
-        wanted += [Request(problem, sample) for sample in range(self.samples(problem))]
+        wanted += self.voters(problem)
         return [request for request in wanted if request not in self.run.completions]
 
     def finished(self) -> list[int]:

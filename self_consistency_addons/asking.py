@@ -78,8 +78,9 @@ def ask(
 
 def format_answer(problem: Verdict) -> str:
     leading, samples = problem["winners"], len(problem["completions"])
-    support = f"{max(problem['votes'].values(), default=0)} of {counted(samples, 'vote')}"
-    if samples > 1 and max(problem["votes"].values(), default=0) == 1:
+    most = max(problem["votes"].values(), default=0)
+    support = f"{most} of {counted(samples, 'vote')}"
+    if samples > 1 and most == 1:
         return printable(
             f"No agreement: no answer has two of the {samples} votes.\n\n{format_votes(problem)}"
         )

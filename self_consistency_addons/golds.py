@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from decimal import Decimal
 
-from self_consistency import FROM_REPLIES, Record, find_statements, respell, sentences
+from self_consistency import FROM_REPLIES, LONGEST, Record, find_statements, respell, sentences
 from self_consistency_addons.letters import LETTERS, is_multiple_choice, listed_options
 from self_consistency_addons.units import quantity
 from self_consistency_addons.words import QUOTES, TRUTHS, plain_text
@@ -39,11 +39,11 @@ def with_decimal_points(
     """A column has one decimal mark. Only text can show which: a JSON number has no such choice."""
     typed = [(r, text) for r, gold, text in zip(records, golds, texts, strict=True) if isinstance(gold, str)]
     comma = next((text for _, text in typed if DECIMAL_COMMA.search(text)), None)
-    for record, text in typed:
-        if comma and DECIMAL_POINT.search(text):
-            raise record.error(f"{text!r} has a decimal point, and {comma!r} a decimal comma: use one in all")
     if not comma:
         return list(texts)
+    for record, text in typed:
+        if DECIMAL_POINT.search(text):
+            raise record.error(f"{text!r} has a decimal point, and {comma!r} a decimal comma: use one in all")
     swapped = [re.sub(r"(?<=\d)[.,](?=\d)", lambda mark: "." * (mark[0] == ","), text) for text in texts]
     return [
         new if isinstance(gold, str) else old for gold, old, new in zip(golds, texts, swapped, strict=True)
@@ -66,14 +66,16 @@ def read_gold(text: str, answer_type: str, question: str = "", is_declared: bool
 
     Once the user has declared that the answers are numbers, any words after one are its unit.
     """
-    if len(text) > 200:  # a reply's answer is never read that far
+    if len(text) > LONGEST:  # a reply's answer is never read that far
         return None
     if answer_type == "math":
         return " ".join(re.sub(r"(?<!\\)\$", "", text).split()).removesuffix(".") or None
     text = respell(text).strip()
     if answer_type == "number":
-        bare = re.sub(r" [^\d]+$", "", text) if is_declared else text
-        return quantity(text, question) or quantity(bare, question)
+        number = quantity(text, question)
+        if number is None and is_declared:
+            number = quantity(re.sub(r" [^\d]+$", "", text), question)
+        return number
     if answer_type == "yesno":
         return TRUTHS.get(text.lower().strip(QUOTES + "."))
     if answer_type == "choice":

@@ -45,9 +45,9 @@ def short_names(runs: Sequence[Run], conditions: Sequence[Json]) -> list[str]:
         known = conditions[index]
         return [trait(name, known.get(name), differing.get(name, ())) for name in names]
 
+    telling = [name for name in differing if name not in INCIDENTAL] or ["model"]
     parts = []
     for index, run in enumerate(runs):
-        telling = [name for name in differing if name not in INCIDENTAL] or ["model"]
         parts.append(traits(index, telling) if run.settings else [files[index]])
     data = [
         [Path(run.data or "").stem] * (len({other.data for other in runs}) > 1 and bool(run.settings))
