@@ -28,9 +28,10 @@ def read_options(record: Record, paths: str | None) -> Choices:
         raise record.error(f"{paths!r} must be a list of 2 to 26 options, or set --choices-field A,B,C,D")
     options = []
     for letter, item in zip(LETTERS, listed, strict=False):
-        inner = Record(record.where, item if isinstance(item, dict) else {"text": str(item)})
-        label = inner.get("label")
-        text = require(inner, "text") if isinstance(item, dict) else item
+        label, text = None, item
+        if isinstance(item, dict):
+            inner = Record(record.where, item)
+            label, text = inner.get("label"), require(inner, "text")
         options.append((letter if label is None else str(label), str(text)))
     return without_own_letters(options)
 
@@ -47,7 +48,8 @@ def without_own_letters(options: Choices) -> Choices:
 def matching(gold: str, names: Sequence[str]) -> set[int]:
     """The names spelled as the gold answer is, or else those that differ only in case or punctuation."""
     for spelling in (str.strip, lambda text: plain_text(respell(text).strip("()."))):
-        if found := {index for index, name in enumerate(names) if spelling(name) == spelling(gold)}:
+        wanted = spelling(gold)
+        if found := {index for index, name in enumerate(names) if spelling(name) == wanted}:
             return found
     return set()
 

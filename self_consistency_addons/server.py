@@ -209,8 +209,8 @@ class Server:
             elif request.problem not in self.refused:
                 self.refused[request.problem] = reply
                 tell(f"\nThe server refused problem {request.problem}: {self.connection.cause(reply)}")
-        if not failure and self.refused and len(self.refused) == len(self.prompts):
-            failure = self.refused[min(self.refused)]
+        if not failure and len(self.refused) == len(self.prompts):
+            failure = self.refused[0]
         if failure:
             raise UserError(
                 f"a request to {self.connection.url} failed: {self.connection.cause(failure)}\n"
