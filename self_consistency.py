@@ -210,7 +210,7 @@ class Addons:
     load_problems: Callable[[Path, Layout], tuple[list[Problem], str]] | None = None
     load_pool: Callable[[Path, Layout], Run] | None = None
     # Other ways to sample
-    fast_batch: Callable[[], type[Batch]] | None = None  # called only once MLX is imported
+    fast_batch: Callable[[Any], Callable[[Any, Draw], Batch]] | None = None  # may rearrange a model's weights
     server: Callable[[Settings, Runtime], Source] | None = None
     early_stopping: Callable[[Run, Plan], Quota] | None = None
     # More results
@@ -2691,8 +2691,8 @@ class Decoder:
         self.plain = Batch(self.model, self.draw)
         self.size_batch(runtime.batch_size)
         mx.set_cache_limit(SPARE_BUFFERS)
+        self.batch_type = ADDONS.fast_batch(self.model) if ADDONS.fast_batch else Batch
         read_weights(self.model)
-        self.batch_type = ADDONS.fast_batch() if ADDONS.fast_batch else Batch
         self.trusted_length = 0  # of the longest row that has been checked
         while not self.passes_rehearsal():
             self.fall_back()

@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # so that mypy checks every lambda
         comparison_report,
         early_stopping,
         export,
+        fast_batch,
         latex,
         letters,
         plots,
@@ -28,7 +29,6 @@ if TYPE_CHECKING:  # so that mypy checks every lambda
         server,
         showing,
         untyped,
-        waves,
         words,
     )
 else:
@@ -61,7 +61,7 @@ ADDONS.answer_types |= {
 }
 ADDONS.load_problems = lambda path, layout: addons.problems.load_any_problems(path, layout)
 ADDONS.load_pool = lambda path, layout: addons.pools.load_pool(path, layout)
-ADDONS.fast_batch = lambda: addons.waves.WaveBatch
+ADDONS.fast_batch = lambda model: addons.fast_batch.prepare(model)
 ADDONS.server = lambda settings, runtime: addons.server.ServedModel(settings, runtime)
 ADDONS.early_stopping = lambda run, plan: addons.early_stopping.StoppingQuota(run, plan)
 ADDONS.figures += [add_caveats, weighting.add_figures, stopping_report.add_figures, agreement.add_figures]

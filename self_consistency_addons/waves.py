@@ -5,19 +5,17 @@ This imports MLX, so it must be imported after `import_mlx` has run.
 
 from __future__ import annotations
 
-import math
 import sys
-import threading
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models import activations, base
+from mlx_lm.models import base
 from mlx_lm.models.cache import KVCache
 
-from self_consistency import Batch, Draw, exp_below, fused
+from self_consistency import exp_below, fused
 
 GROWTH = 64  # tokens by which a wave's arrays grow
 MAX_WAVES = 6
@@ -167,44 +165,3 @@ def attention(
                 mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=visible.for_heads(q.shape[1]))
             )
     return mx.concatenate(mixed).reshape(rows, heads, 1, -1)
-
-
-def swiglu_on_cpu(gate: mx.array, x: mx.array) -> mx.array:
-    return gate * x / (1 + math.e**-gate)
-
-
-PATCHING = threading.Lock()
-
-
-class WaveBatch(Batch):
-    def __init__(self, model: Any, draw: Draw) -> None:
-        super().__init__(model, draw)
-        # Models import mlx-lm's helpers by name, so each model's own module must be changed.
-        helpers = [("scaled_dot_product_attention", base.scaled_dot_product_attention, attention)]
-        if mx.default_device() == mx.cpu:
-            helpers.append(("swiglu", activations.swiglu, fused(swiglu_on_cpu)))
-        modules = {sys.modules[type(layer).__module__] for layer in model.modules()}
-        with PATCHING:
-            self.patches = [
-                (module, name, theirs, ours)
-                for module in modules
-                for name, theirs, ours in helpers
-                if getattr(module, name, None) is theirs
-            ]
-
-    def call(self, tokens: mx.array, caches: list[Any]) -> mx.array:
-        """mlx-lm is changed only for the length of this call, so every other user of it sees the original."""
-        with PATCHING:
-            try:
-                for module, name, _, ours in self.patches:
-                    setattr(module, name, ours)
-                return super().call(tokens, caches)
-            finally:
-                for module, name, theirs, _ in self.patches:
-                    setattr(module, name, theirs)
-
-    def copies(self, layer: Any, rows: int) -> Any:
-        return WaveCache(layer, rows) if type(layer) is KVCache else super().copies(layer, rows)
-
-    def growth(self) -> int:
-        return GROWTH if all(type(layer) is WaveCache for layer in self.caches) else super().growth()

@@ -19,7 +19,7 @@ from decoding import (
 )
 
 import self_consistency as sc
-from self_consistency_addons import waves
+from self_consistency_addons import fast_batch, waves
 
 # The script's own tests of its decoder, here with waves.
 test_architectures = test_decoder.test_other_architectures_match_mlx_lm
@@ -89,7 +89,7 @@ def filter_keeps_a_sibling(monkeypatch):
 
 
 def broken_swiglu(monkeypatch):
-    monkeypatch.setattr(waves, "swiglu_on_cpu", lambda gate, x: gate * x / (1 + math.e**gate))
+    monkeypatch.setattr(fast_batch, "swiglu_on_cpu", lambda gate, x: gate * x / (1 + math.e**gate))
 
 
 @pytest.mark.parametrize(
