@@ -156,7 +156,13 @@ def counting() -> Iterator[Counter[str]]:
         "rope": lambda x, *_, **__: mx.negative(x),
         "scaled_dot_product_attention": lambda queries, *inputs, **_: mx.depends(queries, list(inputs)),
     }
+
+    def product(x: mx.array, weight: mx.array, **_: object) -> object:
+        """One node too, with none of the arithmetic, which would take most of a CPU's time."""
+        return mx.depends(mx.array(np.zeros((*x.shape[:-1], len(weight)), np.float16)), [x])
+
     with ExitStack() as patches:
+        patches.enter_context(patch.object(mx, "quantized_matmul", product))
         patches.enter_context(patch.dict(vars(mx.fast), fused))
         patches.enter_context(patch.object(sc.Batch, "step", stepped))
         patches.enter_context(spy(mx, "async_eval", queued))
@@ -165,11 +171,11 @@ def counting() -> Iterator[Counter[str]]:
         yield counts
 
 
-def count(plan: sc.Plan, problems: int) -> list[str]:
+def count(plan: sc.Plan, problems: int, batch_size: int) -> list[str]:
     """Every layer adds the same nodes, so runs with one layer and with two give the count for all."""
     nodes = []
     for layers in (1, 2):
-        generate = Job(plan, problems, NARROW, layers).prepare(128)
+        generate = Job(plan, problems, NARROW, layers).prepare(batch_size)
         with counting() as counts:
             tokens = generate()
         nodes.append(counts["nodes"])
@@ -201,7 +207,8 @@ def main() -> None:
     racing.take_gpu_branches()
     header = ["Job", "Tokens", "Steps", "Nodes a step", "Attention calls a layer", "Waits a step"]
     header += ["Waits with nothing queued", "Tiles filled", "Peak KV, GB"]
-    print(sc.table(header, [[name, *count(plan, args.problems or 150)] for name, plan in JOBS.items()]))
+    sizes = args.problems or 150, args.batch_size or 128
+    print(sc.table(header, [[name, *count(plan, *sizes)] for name, plan in JOBS.items()]))
 
 
 if __name__ == "__main__":
