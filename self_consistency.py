@@ -2690,7 +2690,8 @@ class Decoder:
         self.limits: dict[Request, int] = {}  # on the tokens of the rehearsal's rows
         self.plain = Batch(self.model, self.draw)
         self.size_batch(runtime.batch_size)
-        mx.set_cache_limit(SPARE_BUFFERS)
+        # A large batch's draw outgrows the usual limit, and would get new buffers at every step.
+        mx.set_cache_limit(max(SPARE_BUFFERS, self.first_size * self.memory.per_row // 2))
         self.batch_type = ADDONS.fast_batch(self.model) if ADDONS.fast_batch else Batch
         read_weights(self.model)
         self.trusted_length = 0  # of the longest row that has been checked
@@ -2717,8 +2718,11 @@ class Decoder:
         except AttributeError as error:  # a kind of cache with no `merge`
             raise self.unbatchable() from error
         fitting = max(1, self.memory.spare // self.memory.row(prompt + min(max_tokens, USUAL_LENGTH)))
+        # More rows spread a GPU's fixed cost for a step. That gain is too small to risk a pause for.
+        never_paused = self.memory.spare // self.memory.row(prompt + max_tokens + MLX_LM_GROWTH)
+        most = 128 if mx.default_device() == mx.cpu else min(256, max(128, never_paused))
         # Metal multiplies 32 rows at a time, so 33 cost as much as 64.
-        self.batch_size = wanted or min(128, fitting // 32 * 32 or fitting)
+        self.batch_size = wanted or min(most, fitting) // 32 * 32 or fitting
         self.first_size = min(self.batch_size, fitting)
 
     def passes_rehearsal(self) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny_models
 from decoding import REQUESTS, assert_matches_mlx_lm, assert_same_samples, complete, decoder
 
 import self_consistency as sc
@@ -18,14 +19,18 @@ def test_the_batch_fits_the_memory_that_is_there(tiny, branches, monkeypatch):
         return decoder(tiny(), batch_size=None, max_tokens=max_tokens).batch_size
 
     row = 2 * 2 * 2 * 8 * 4 * sc.USUAL_LENGTH  # keys and values, layers, heads, head size, bytes, tokens
-    assert [batch_size(rows * row) for rows in (15, 60, 100, 1000)] == [9, 32, 64, 128]
+    assert [batch_size(rows * row) for rows in (15, 60, 100, 500)] == [9, 32, 64, 128]
+    assert [batch_size(rows * row) for rows in (1500, 9000)] == (
+        [224, 256] if branches == "gpu" else [128] * 2
+    )
     assert batch_size(100 * row, max_tokens=2000) == 64  # a generous limit costs no rows
     with pytest.raises(sc.UserError, match="too little memory"):
         batch_size(4 * row)
 
 
-@pytest.mark.parametrize("gigabytes, rows", [(8, 64), (16, 128)])
-def test_the_default_job_leaves_a_mac_room_for_other_programs(tiny, monkeypatch, gigabytes, rows):
+@pytest.mark.parametrize("branches", ["gpu"], indirect=True)
+@pytest.mark.parametrize("gigabytes, rows", [(8, 64), (16, 128), (24, 192), (32, 256)])
+def test_the_default_job_leaves_a_mac_room_for_other_programs(tiny, branches, monkeypatch, gigabytes, rows):
     """From the default model's shape alone: MLX is lazy, so no weight is ever made."""
     import mlx.core as mx
     import mlx.nn as nn
@@ -45,6 +50,24 @@ def test_the_default_job_leaves_a_mac_room_for_other_programs(tiny, monkeypatch,
     assert weights + sc.WORKSPACE + shaped.memory.spare < installed - 5 * 2**30
     shaped.size_batch(128)  # whoever asks for more may have all that Metal offers
     assert shaped.first_size == 128
+
+
+@pytest.mark.parametrize("rows", [128, 256])
+def test_mlx_may_keep_the_buffers_of_a_whole_draw(tiny, monkeypatch, rows):
+    """With the default model's vocabulary, by MLX's own count of a draw's peak."""
+    import mlx.core as mx
+
+    limits, vocabulary = [], 151_936
+    monkeypatch.setitem(tiny_models.ARCHITECTURES, "wordy", {"model_type": "qwen2", "vocab_size": vocabulary})
+    monkeypatch.setattr(sc, "memory_limit", lambda: 2**32)
+    monkeypatch.setattr(mx, "set_cache_limit", limits.append)
+    draw = decoder(tiny("wordy"), rows).draw
+    gc.collect()
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before, logits = mx.get_active_memory(), mx.contiguous(mx.zeros((rows, vocabulary), mx.float16))
+    mx.eval(draw(logits, [np.random.default_rng(0)] * rows))
+    assert 6 * rows * vocabulary < mx.get_peak_memory() - before < limits[0]
 
 
 def test_only_the_weights_are_wired(tiny, branches, monkeypatch):
