@@ -2691,7 +2691,8 @@ class Decoder:
         self.plain = Batch(self.model, self.draw)
         self.size_batch(runtime.batch_size)
         # A large batch's draw outgrows the usual limit, and would get new buffers at every step.
-        mx.set_cache_limit(max(SPARE_BUFFERS, self.first_size * self.memory.per_row // 2))
+        self.spare_buffers = max(SPARE_BUFFERS, self.first_size * self.memory.per_row // 2)
+        mx.set_cache_limit(self.spare_buffers)
         self.batch_type = ADDONS.fast_batch(self.model) if ADDONS.fast_batch else Batch
         read_weights(self.model)
         self.trusted_length = 0  # of the longest row that has been checked
@@ -2851,6 +2852,9 @@ class Decoder:
             scheduler.retire()
             scheduler.admit(queue)
             scheduler.make_room()
+            # Metal evicts old spare buffers. A CPU keeps them, and then has no room for those in use.
+            if mx.default_device() == mx.cpu and mx.get_cache_memory() > 0.9 * self.spare_buffers:
+                mx.clear_cache()
             queued = (batch.rows, batch.step()) if batch.rows else None
             yield self.collect(*running, tick) if running else []
             running = queued

@@ -70,6 +70,20 @@ def test_mlx_may_keep_the_buffers_of_a_whole_draw(tiny, monkeypatch, rows):
     assert 6 * rows * vocabulary < mx.get_peak_memory() - before < limits[0]
 
 
+@pytest.mark.parametrize("share", [0.5, 0.95])
+def test_a_cpu_drops_spare_buffers_only_when_they_leave_no_room(tiny, branches, share):
+    import mlx.core as mx
+
+    batched = decoder(tiny(), max_tokens=3)
+    mx.clear_cache()
+    stale = int(share * batched.spare_buffers)
+    mx.eval(mx.contiguous(mx.zeros(stale, mx.uint8)))
+    mx.synchronize()
+    assert mx.get_cache_memory() >= stale
+    complete(batched)
+    assert (mx.get_cache_memory() < stale) == (branches == "cpu" and share > 0.9)
+
+
 def test_only_the_weights_are_wired(tiny, branches, monkeypatch):
     limits = []
     monkeypatch.setattr(sc.mx, "set_wired_limit", limits.append)
